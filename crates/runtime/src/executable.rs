@@ -8,7 +8,7 @@ use crate::{Action, Operand, Place, Plan, Role, Segment, Step};
 
 /// A plan that is ready to run. It holds no state, so threads can share it.
 pub struct Executable {
-    plan: Plan,
+    plan: Arc<Plan>,
     pub(crate) weights: Vec<Arc<Buffer>>,
     /// For each segment, whether all its steps are [local](Self::is_local).
     self_contained: Vec<bool>,
@@ -32,7 +32,7 @@ impl Executable {
                 return Err(Error::internal(format!("step {} leaves its memory", step.summary())));
             }
         }
-        let mut executable = Self { plan, weights, self_contained: Vec::new() };
+        let mut executable = Self { plan: Arc::new(plan), weights, self_contained: Vec::new() };
         for index in 0..executable.plan.segments.len() {
             let steps = &executable.plan.segments[index].steps;
             executable.self_contained.push(steps.iter().all(|step| executable.is_local(step)));
@@ -43,6 +43,16 @@ impl Executable {
     /// The plan.
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// The plan, for a record that may outlive the executable.
+    pub fn shared_plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    /// The weights, some of which other executables may hold too.
+    pub fn weights(&self) -> &[Arc<Buffer>] {
+        &self.weights
     }
 
     /// Whether any thread can run `step` for one replica, without the host or other teams.

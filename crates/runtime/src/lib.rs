@@ -16,6 +16,7 @@ mod run;
 mod runtime;
 mod site;
 mod teams;
+mod timing;
 
 pub use code::{Code, CodeStep};
 pub use executable::Executable;
@@ -23,9 +24,10 @@ pub use host::{Host, HostArrays, Port};
 pub use network::Network;
 pub use plan::{
     Action, Argument, Operand, Parameter, Part, Pipeline, Place, Plan, RemoteBuffer, Role, Segment,
-    Stage, Step, Stream,
+    Stage, Step, Stream, Temporary,
 };
 pub use pool::Pool;
 pub use prefetch::Prefetch;
-pub use runtime::{Bindings, Runtime, StepTimes};
+pub use runtime::{Bindings, Runtime};
 pub use site::Site;
+pub use timing::{MAX_SPANS, Span, Tally, Timing, Work};

@@ -1,5 +1,7 @@
 //! The plan: plain data that says which kernel runs on which memory, in which order.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tremula_base::{DType, Exchange, Grouping, Layout, Origin, Type};
 use tremula_kernels::{Kernel, Winograd};
@@ -63,6 +65,19 @@ pub struct Segment {
     pub frame_size: usize,
     /// What it does.
     pub steps: Vec<Step>,
+    /// What lies in the frame, and when. Only reports read this.
+    pub temporaries: Vec<Temporary>,
+}
+
+/// A block of a frame. It holds one tensor, or several that overwrite one another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Temporary {
+    /// As in [`Place::Frame`].
+    pub offset: usize,
+    /// Its size, which is not 0.
+    pub bytes: usize,
+    /// The steps during which it is held, counting only those that have operands.
+    pub steps: Range<usize>,
 }
 
 /// A dense, row-major tensor that a segment's caller provides.
@@ -178,6 +193,11 @@ pub struct Argument {
 }
 
 impl Action {
+    /// Whether the step runs other segments, and so does no work of its own.
+    pub fn calls(&self) -> bool {
+        matches!(self, Self::Call { .. } | Self::Branch { .. } | Self::Pipeline(_))
+    }
+
     /// The segments that the step may run.
     pub fn callees(&self) -> Vec<usize> {
         match self {
@@ -258,6 +278,26 @@ impl Step {
             }),
             Action::Call { segment, .. } => segments[*segment].writes(index),
             Action::Branch { then, .. } => index > 0 && segments[*then].writes(index - 1),
+        }
+    }
+
+    /// The bytes that the step must read and write, if it reads no element twice.
+    pub fn bytes_moved(&self) -> usize {
+        let size = |x: &Operand| x.layout.distinct_count() * x.dtype.size();
+        let sizes = self.operands.iter().map(size);
+        match &self.action {
+            action if action.calls() => 0,
+            // These touch only as much of their large operand as their small one has.
+            Action::Kernel(Kernel::Gather | Kernel::DynamicSlice) => {
+                size(&self.operands[1]) + 2 * size(&self.operands[2])
+            }
+            Action::Kernel(Kernel::Scatter(_)) => {
+                size(&self.operands[0]) + 2 * size(&self.operands[1])
+            }
+            Action::Kernel(Kernel::DynamicUpdate) => 2 * size(&self.operands[0]),
+            Action::Kernel(_) => sizes.sum(),
+            // The other side of a transfer is no operand.
+            _ => 2 * sizes.sum::<usize>(),
         }
     }
 

@@ -4,6 +4,7 @@
 //! A job ends when its tasks are done, not when every thread has seen it. So a thread that is
 //! asleep, descheduled, or absent after a `fork` delays nothing that it has not started.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -27,7 +28,14 @@ type Job<'a> = &'a (dyn Fn(usize) + Sync);
 /// Keeps a value on cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+pub(crate) struct Padded<T>(pub(crate) T);
+
+thread_local!(static WORKER_INDEX: Cell<usize> = const { Cell::new(0) });
+
+/// The number of the calling thread in its pool, or 0 if no pool started it.
+pub(crate) fn worker_index() -> usize {
+    WORKER_INDEX.get()
+}
 
 /// The tasks `start..end` that nobody has taken yet, as `start · 2³² + end`.
 #[derive(Default)]
@@ -166,6 +174,7 @@ fn pause(spins: &mut u32) -> bool {
 
 impl Shared {
     fn serve(&self, thread: usize) {
+        WORKER_INDEX.set(thread);
         loop {
             let epoch = self.epoch.0.load(SeqCst);
             if self.is_closed.load(SeqCst) {

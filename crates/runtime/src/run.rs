@@ -7,7 +7,6 @@
 //! rather than a hang.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -16,7 +15,7 @@ use tremula_kernels::{Context, Threads, View};
 
 use crate::code::Residence;
 use crate::collective::Meeting;
-use crate::runtime::Timers;
+use crate::timing::{Team, Timers, Work};
 use crate::{Action, Executable, Host, Operand, Pipeline, Place, Port, Runtime, Stage, Step};
 
 pub(crate) type Addresses = SmallVec<[*mut u8; 16]>;
@@ -49,12 +48,23 @@ pub(crate) struct Shared<'a> {
 
 /// One thread's walk through the plan.
 pub(crate) struct Run<'a, 'h> {
-    pub(crate) shared: &'a Shared<'a>,
-    pub(crate) threads: &'a dyn Threads,
-    pub(crate) host: Option<&'h mut dyn Host>,
+    shared: &'a Shared<'a>,
+    threads: &'a dyn Threads,
+    /// The same threads, if the run is timed.
+    team: Option<&'a Team<'a>>,
+    host: Option<&'h mut dyn Host>,
 }
 
-impl Run<'_, '_> {
+impl<'a, 'h> Run<'a, 'h> {
+    pub(crate) fn new(
+        shared: &'a Shared<'a>,
+        threads: &'a dyn Threads,
+        team: Option<&'a Team<'a>>,
+        host: Option<&'h mut dyn Host>,
+    ) -> Self {
+        Self { shared, threads: team.map_or(threads, |team| team), team, host }
+    }
+
     pub(crate) fn segment(&mut self, segment: usize, frames: &[Frame]) -> Result<()> {
         let Shared { executable, .. } = *self.shared;
         let steps = &executable.plan().segments[segment].steps;
@@ -77,14 +87,19 @@ impl Run<'_, '_> {
     }
 
     fn steps(&mut self, segment: usize, range: Range<usize>, frames: &[Frame]) -> Result<()> {
-        let Shared { executable, timers, replicas, .. } = self.shared;
-        let timers = timers.as_ref().filter(|_| frames[0].replica == replicas.start);
+        let steps = &self.shared.executable.plan().segments[segment].steps;
+        // Each step starts when the one before it ends, which takes one reading of the clock.
+        let mut timer = self.team.map(|team| (team, Instant::now()));
         for index in range {
-            let step = &executable.plan().segments[segment].steps[index];
-            let start = timers.map(|_| Instant::now());
+            let step = &steps[index];
             self.step(step, frames).map_err(|error| blame(error, step))?;
-            if let Some((timers, start)) = timers.zip(start) {
-                timers[segment][index].fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+            if let Some((team, start)) = &mut timer {
+                let span = team.span(segment, Work::Step(index), frames[0].replica, *start);
+                team.charge(&span, index, frames.len());
+                if !step.action.calls() {
+                    team.show(span);
+                }
+                *start = span.end;
             }
         }
         Ok(())
@@ -168,22 +183,36 @@ impl Run<'_, '_> {
             });
             let in_lane = |lane| due.clone().filter(move |(stage, _)| lane_of(stage) == lane);
             for (stage, iteration) in in_lane(None) {
-                let frame = |caller| shared.stage_frame(stage, iteration, operands, caller);
-                self.segment(stage.segment, &frames.iter().map(frame).collect::<Frames>())?;
+                self.stage(stage, iteration, operands, frames)?;
             }
             let mut lanes: SmallVec<[usize; 8]> =
                 due.clone().filter_map(|x| lane_of(x.0)).collect();
             lanes.sort_unstable();
             lanes.dedup();
             shared.side_by_side(frames.len() * lanes.len(), |job, run| {
-                let (caller, lane) = (&frames[job / lanes.len()], lanes[job % lanes.len()]);
+                let (caller, lane) = (job / lanes.len(), lanes[job % lanes.len()]);
                 in_lane(Some(lane)).try_for_each(|(stage, iteration)| {
-                    run.segment(
-                        stage.segment,
-                        &[shared.stage_frame(stage, iteration, operands, caller)],
-                    )
+                    run.stage(stage, iteration, operands, &frames[caller..=caller])
                 })
             })?;
+        }
+        Ok(())
+    }
+
+    fn stage(
+        &mut self,
+        stage: &Stage,
+        iteration: usize,
+        operands: &[Operand],
+        callers: &[Frame],
+    ) -> Result<()> {
+        let frame = |caller| self.shared.stage_frame(stage, iteration, operands, caller);
+        let frames: Frames = callers.iter().map(frame).collect();
+        let timer = self.team.map(|team| (team, Instant::now()));
+        self.segment(stage.segment, &frames)?;
+        if let Some((team, start)) = timer {
+            let work = Work::Stage { lane: stage.lane, iteration };
+            frames.iter().for_each(|x| team.show(team.span(stage.segment, work, x.replica, start)));
         }
         Ok(())
     }
@@ -227,9 +256,17 @@ impl Shared<'_> {
         count: usize,
         job: impl Fn(usize, &mut Run) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.runtime.teams.side_by_side(count, &|index, threads| {
-            job(index, &mut Run { shared: self, threads, host: None })
-        })
+        let teams = &self.runtime.teams;
+        let Some(timers) = &self.timers else {
+            let plain =
+                |index, threads: &dyn Threads| job(index, &mut Run::new(self, threads, None, None));
+            return teams.side_by_side(count, &plain);
+        };
+        let timed = |index, threads: &dyn Threads| {
+            let team = timers.team(index, threads);
+            team.job(|| job(index, &mut Run::new(self, threads, Some(&team), None)))
+        };
+        timers.side_by_side(|| teams.side_by_side(count, &timed))
     }
 
     fn stage_frame<'f>(

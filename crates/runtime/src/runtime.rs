@@ -1,20 +1,15 @@
 //! What runs plans, and the memory that it gives a run.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
 use tremula_base::{Buffer, Error, Result, Tensor, TensorRef};
-use tremula_kernels::{Context, Target};
+use tremula_kernels::{Context, Target, Threads};
 
 use crate::code::Residence;
 use crate::run::{Addresses, Frame, Run, Shared};
 use crate::teams::Teams;
-use crate::{Executable, Host, Parameter, Plan, Pool, Role, Site};
-
-/// For each step of each segment, the time that the first replica spent in it, with that of any
-/// segment that it calls.
-pub type StepTimes = Vec<Vec<Duration>>;
+use crate::timing::Timers;
+use crate::{Executable, Host, Parameter, Plan, Pool, Role, Site, Timing};
 
 /// What one run reads and writes, other than the outputs that it returns.
 ///
@@ -29,8 +24,8 @@ pub struct Bindings<'a> {
     pub remote: &'a mut [Buffer],
     /// Needed if the plan has streams.
     pub host: Option<&'a mut dyn Host>,
-    /// If given, each step is timed and its time is added here. It may start empty.
-    pub times: Option<&'a mut StepTimes>,
+    /// If given, each step is timed, and this is overwritten with the result.
+    pub times: Option<&'a mut Timing>,
 }
 
 /// Threads, an instruction set and arenas, for any number of plans and of callers.
@@ -107,14 +102,16 @@ impl Runtime {
             remote: &remote[local * plan.remote_buffers.len()..],
         };
         let frames: Vec<Frame> = replicas.clone().enumerate().map(frame).collect();
-        let timers = times.is_some().then(|| timers_for(plan));
+        let pool = &*self.teams.pool;
+        let timers = times.is_some().then(|| Timers::new(plan, pool.count()));
         let code = Residence::new(&plan.code, replicas.len());
         let shared = Shared { runtime: self, executable, replicas: replicas.clone(), timers, code };
-        let mut run = Run { shared: &shared, threads: &*self.teams.pool, host };
+        let team = shared.timers.as_ref().map(|timers| timers.team(0, pool));
+        let mut run = Run::new(&shared, pool, team.as_ref(), host);
         let outcome = run.segment(plan.segments.len() - 1, &frames);
         self.arenas.give_back(arena);
         if let Some((times, timers)) = times.zip(shared.timers) {
-            add_times(times, &timers);
+            *times = timers.finish();
         }
         outcome?;
         let outputs = output_types().zip(outputs);
@@ -155,22 +152,5 @@ fn bind_remote(plan: &Plan, replicas: usize, remote: &mut [Buffer]) -> Result<Ve
     match sizes.eq(remote.iter().map(|buffer| buffer.len())) {
         true => Ok(remote.iter_mut().map(|buffer| buffer.as_mut_ptr()).collect()),
         false => Err(Error::internal("the remote buffers are not those of the plan")),
-    }
-}
-
-/// Nanoseconds for each step of each segment.
-pub(crate) type Timers = Vec<Vec<AtomicU64>>;
-
-fn timers_for(plan: &Plan) -> Timers {
-    plan.segments.iter().map(|x| x.steps.iter().map(|_| AtomicU64::new(0)).collect()).collect()
-}
-
-fn add_times(times: &mut StepTimes, timers: &Timers) {
-    times.resize(timers.len(), Vec::new());
-    for (times, timers) in times.iter_mut().zip(timers) {
-        times.resize(timers.len(), Duration::ZERO);
-        for (time, timer) in times.iter_mut().zip(timers) {
-            *time += Duration::from_nanos(timer.load(Relaxed));
-        }
     }
 }

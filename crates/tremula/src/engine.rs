@@ -4,10 +4,11 @@ use tremula_base::{Digest, Error, Result, Tensor};
 use tremula_compiler::{Compiled, Options, debug};
 use tremula_ir::Program;
 use tremula_kernels::{Context, Target};
-use tremula_runtime::{Bindings, Executable, Network, Runtime, Site, StepTimes};
+use tremula_runtime::{Bindings, Executable, Network, Runtime, Site, Timing};
 
 use crate::cache::Cache;
 use crate::panics::catch_panic;
+use crate::profile::Recorder;
 use crate::weights::WeightStore;
 use crate::{report, terminal};
 
@@ -118,15 +119,29 @@ impl Engine {
 
     /// Runs `executable` once. With `TREMULA_DEBUG=time`, prints the time of each step.
     pub fn run(&self, executable: &Executable, bindings: Bindings) -> Result<Vec<Tensor>> {
+        self.run_recorded(executable, bindings, None)
+    }
+
+    /// As [`run`](Self::run), and adds the timings to `recorder` if there is one.
+    pub(crate) fn run_recorded(
+        &self,
+        executable: &Executable,
+        bindings: Bindings,
+        recorder: Option<&mut Recorder>,
+    ) -> Result<Vec<Tensor>> {
         catch_panic(|| {
-            if bindings.times.is_some() || !debug::times_steps() {
+            if bindings.times.is_some() || (recorder.is_none() && !debug::times_steps()) {
                 return self.runtime.run(executable, bindings);
             }
             let Bindings { inputs, variables, remote, host, .. } = bindings;
-            let (host, mut times) = (host.map(|host| host as _), StepTimes::new());
-            let timed = Bindings { inputs, variables, remote, host, times: Some(&mut times) };
-            let outputs = self.runtime.run(executable, timed)?;
-            terminal::print_to_stderr(&report::time_table(executable.plan(), &times));
+            let (host, mut timing) = (host.map(|host| host as _), Timing::default());
+            let timed = Bindings { inputs, variables, remote, host, times: Some(&mut timing) };
+            let (outputs, plan) = (self.runtime.run(executable, timed)?, executable.plan());
+            let replicas = self.site().local_replicas(plan.replicas)?.len();
+            match recorder {
+                Some(recorder) => recorder.add(executable, replicas, timing),
+                None => terminal::print_to_stderr(&report::time_table(plan, &timing)),
+            }
             Ok(outputs)
         })
     }

@@ -27,6 +27,7 @@ mod model_builder;
 mod options;
 mod panics;
 mod plans;
+mod profile;
 mod rename;
 mod report;
 mod scaling;

@@ -1,11 +1,9 @@
 //! Tables of a plan's steps, and of the time that they took.
 
-use std::time::Duration;
-
-use tremula_base::Exchange;
 use tremula_base::Type;
-use tremula_runtime::{Action, Pipeline, Plan, Segment, Step, StepTimes};
+use tremula_runtime::{Action, Pipeline, Plan, Segment, Step, Timing};
 
+use crate::profile::{Cost, kernel_name};
 use crate::sizes::format_size;
 use crate::terminal::{Table, printable};
 
@@ -49,19 +47,19 @@ pub fn plan_table(plan: &Plan) -> String {
     sections.collect::<Vec<_>>().join("\n")
 }
 
-/// Every step with its measured time for one run, and then the sum for each kernel.
-pub fn time_table(plan: &Plan, times: &StepTimes) -> String {
+/// Every step with its measured time in one run, and then the sum for each kernel.
+pub fn time_table(plan: &Plan, timing: &Timing) -> String {
     let mut text = String::new();
     let mut by_kernel = indexmap::IndexMap::<&str, Cost>::new();
-    for ((segment, times), calls) in plan.segments.iter().zip(times).zip(call_counts(plan)) {
+    for (segment, tallies) in plan.segments.iter().zip(&timing.steps) {
         let mut table = Table::new(">>><<<<");
         table.row(["step", "ms", "GFLOP/s", "kernel", "result", "ops", "origin"]);
-        for (index, (step, &time)) in segment.steps.iter().zip(times).enumerate() {
-            let cost = Cost { steps: 1, time, flops: step.flops() as f64 * calls };
-            let figures = [index.to_string(), cost.milliseconds(), cost.rate()];
+        for (index, (step, &tally)) in segment.steps.iter().zip(tallies).enumerate() {
+            let cost = Cost::of(step, tally, 1);
+            let figures = [index.to_string(), milliseconds(cost.seconds), giga(cost.flop_rate())];
             table.row(figures.into_iter().chain(describe(plan, step)));
-            if let Some(name) = leaf_name(step) {
-                by_kernel.entry(name).or_default().add(&cost);
+            if let Some(name) = kernel_name(step) {
+                by_kernel.entry(name).or_default().add(cost);
             }
         }
         text += &format!("{}\n{table}\n", heading(segment));
@@ -70,65 +68,33 @@ pub fn time_table(plan: &Plan, times: &StepTimes) -> String {
 }
 
 fn kernel_table(mut costs: Vec<(&str, Cost)>) -> Table {
-    costs.sort_by_key(|(_, cost)| std::cmp::Reverse(cost.time));
-    let mut total = Cost::default();
-    costs.iter().for_each(|(_, cost)| total.add(cost));
-    let whole = total.time.as_secs_f64().max(f64::MIN_POSITIVE);
+    costs.sort_by(|(_, a), (_, b)| b.seconds.total_cmp(&a.seconds));
+    let total: Cost = costs.iter().map(|&(_, cost)| cost).sum();
     let mut table = Table::new("<>>>>");
     table.row(["kernel", "steps", "ms", "share", "GFLOP/s"]);
     for (name, cost) in costs.into_iter().chain([("total", total)]) {
-        let share = format!("{:.1}%", 100.0 * cost.time.as_secs_f64() / whole);
-        table.row([name.into(), cost.steps.to_string(), cost.milliseconds(), share, cost.rate()]);
+        let (time, share) = (milliseconds(cost.seconds), percent(cost.seconds, total.seconds));
+        table.row([name.into(), cost.steps.to_string(), time, share, giga(cost.flop_rate())]);
     }
     table
 }
 
-#[derive(Default)]
-struct Cost {
-    steps: usize,
-    time: Duration,
-    flops: f64,
+pub(crate) fn milliseconds(seconds: f64) -> String {
+    format!("{:.3}", seconds * 1e3)
 }
 
-impl Cost {
-    fn add(&mut self, other: &Self) {
-        self.steps += other.steps;
-        self.time += other.time;
-        self.flops += other.flops;
-    }
+/// A rate in thousands of millions, or nothing.
+pub(crate) fn giga(rate: Option<f64>) -> String {
+    rate.map(|rate| format!("{:.1}", rate / 1e9)).unwrap_or_default()
+}
 
-    fn milliseconds(&self) -> String {
-        format!("{:.3}", self.time.as_secs_f64() * 1e3)
-    }
-
-    fn rate(&self) -> String {
-        if self.flops == 0.0 || self.time.is_zero() {
-            return String::new();
-        }
-        format!("{:.1}", self.flops / self.time.as_secs_f64() / 1e9)
-    }
+pub(crate) fn percent(part: f64, whole: f64) -> String {
+    format!("{:.1}%", 100.0 * part / whole.max(f64::MIN_POSITIVE))
 }
 
 fn heading(segment: &Segment) -> String {
     let frame = format_size(segment.frame_size as u64);
     format!("segment {} ({frame} of arena)", printable(&segment.name))
-}
-
-/// The name of a step that does its own work, as a call does not.
-fn leaf_name(step: &Step) -> Option<&'static str> {
-    match &step.action {
-        Action::Kernel(kernel) => Some(kernel.name()),
-        Action::Load(_) => Some("load"),
-        Action::Store(_) => Some("store"),
-        Action::Collective(Exchange::AllReduce(_), _) => Some("all-reduce"),
-        Action::Collective(Exchange::ReduceScatter(_), _) => Some("reduce-scatter"),
-        Action::Collective(Exchange::AllGather, _) => Some("all-gather"),
-        Action::Code(..) => Some("code"),
-        Action::ReplicaIndex => Some("replica index"),
-        Action::RemoteLoad(_) => Some("remote load"),
-        Action::RemoteStore(_) => Some("remote store"),
-        Action::Call { .. } | Action::Branch { .. } | Action::Pipeline(_) => None,
-    }
 }
 
 fn describe(plan: &Plan, step: &Step) -> [String; 4] {
@@ -141,9 +107,9 @@ fn describe(plan: &Plan, step: &Step) -> [String; 4] {
         Action::Pipeline(Pipeline { ref stages, count }) => {
             format!("pipeline of {} parts x{count}", stages.len())
         }
-        _ => leaf_name(step).unwrap_or_default().to_owned(),
+        _ => kernel_name(step).unwrap_or_default().to_owned(),
     };
-    let result = leaf_name(step).and(step.operands.last());
+    let result = kernel_name(step).and(step.operands.last());
     let result = result.map(|result| Type::new(result.dtype, &result.layout.shape).to_string());
     let origin = step.parts.iter().find_map(|part| part.origin.description());
     [name, result.unwrap_or_default(), step.summary(), origin.unwrap_or_default().to_owned()]

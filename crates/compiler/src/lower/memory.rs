@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 use tremula_ir::Buffer;
 use tremula_kernels::Kernel;
-use tremula_runtime::{Action, Operand, Place, Step};
+use tremula_runtime::{Action, Operand, Place, Step, Temporary};
 
 use super::packing::{Block, pack};
 
@@ -64,24 +64,48 @@ impl VirtualBuffer {
     }
 }
 
-/// The steps that remain, with real places for their virtual buffers, and the size of the frame.
-pub(super) fn place(steps: Vec<Step>, buffers: &[VirtualBuffer]) -> (Vec<Step>, usize) {
+/// The steps that remain, with real places for their virtual buffers, and the frame's size and
+/// contents.
+pub(super) fn place(
+    steps: Vec<Step>,
+    buffers: &[VirtualBuffer],
+) -> (Vec<Step>, usize, Vec<Temporary>) {
     let (mut sharing, remains) = share(&steps.iter().collect::<Vec<_>>(), buffers);
+    let blocks = sharing.blocks();
+    let (offsets, frame_size) = pack(&blocks, buffers.len());
+    let counts =
+        steps.iter().zip(&remains).map(|(step, &stays)| stays && !step.operands.is_empty());
+    let temporaries = temporaries(&blocks, &offsets, counts);
     let mut steps: Vec<Step> =
         steps.into_iter().zip(remains).filter(|x| x.1).map(|x| x.0).collect();
-    let (offsets, frame_size) = sharing.offsets();
     for operand in steps.iter_mut().flat_map(|step| &mut step.operands) {
         if let Some(owner) = buffer_of(operand).map(|buffer| sharing.owner(buffer)) {
             operand.place =
                 sharing.buffers[owner].home.map_or(Place::Frame(offsets[owner]), Place::Parameter);
         }
     }
-    (steps, frame_size)
+    (steps, frame_size, temporaries)
+}
+
+/// `counts` says of each step whether it is one of those that a [`Temporary`] counts.
+fn temporaries(
+    blocks: &[Block],
+    offsets: &[usize],
+    counts: impl Iterator<Item = bool>,
+) -> Vec<Temporary> {
+    let mut before = vec![0];
+    counts.for_each(|counts| before.push(before[before.len() - 1] + usize::from(counts)));
+    let temporary = |block: &Block| Temporary {
+        offset: offsets[block.index],
+        bytes: block.size,
+        steps: before[block.first]..before[block.last + 1],
+    };
+    blocks.iter().map(temporary).filter(|x| x.bytes > 0 && !x.steps.is_empty()).collect()
 }
 
 /// The size of the frame that [`place`] would give.
 pub(super) fn frame_size(steps: &[&Step], buffers: &[VirtualBuffer]) -> usize {
-    share(steps, buffers).0.offsets().1
+    pack(&share(steps, buffers).0.blocks(), buffers.len()).1
 }
 
 /// Which buffers share storage, and for each step whether it still has something to do.
@@ -236,8 +260,8 @@ impl Sharing {
         true
     }
 
-    /// The offset of each owner that is not a parameter, and the size of the frame.
-    fn offsets(&self) -> (Vec<usize>, usize) {
+    /// One for each owner that is not a parameter.
+    fn blocks(&self) -> Vec<Block> {
         // A buffer is held for the whole of each step that it takes part in.
         let step = |time: Time| time.saturating_sub(1) / 2;
         let block = |(index, buffer): (usize, &VirtualBuffer)| {
@@ -246,7 +270,6 @@ impl Sharing {
             let size = buffer.bytes.next_multiple_of(Buffer::ALIGNMENT);
             is_placed.then_some(Block { index, size, first: step(first), last: step(last) })
         };
-        let blocks: Vec<Block> = self.buffers.iter().enumerate().filter_map(block).collect();
-        pack(&blocks, self.buffers.len())
+        self.buffers.iter().enumerate().filter_map(block).collect()
     }
 }

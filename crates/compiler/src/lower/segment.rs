@@ -87,8 +87,8 @@ pub(super) fn lower(shared: &mut Shared, id: GraphId, usage: Usage) -> Result<Se
     draft.outputs(id, &routes, &mut parameters);
     let Draft { steps, buffers, shared, .. } = draft;
     let steps = schedule::order(steps, &buffers, &shared.segments, shared.options.scheduling);
-    let (steps, frame_size) = memory::place(steps, &buffers);
-    Ok(Segment { name: graph.name.clone(), parameters, frame_size, steps })
+    let (steps, frame_size, temporaries) = memory::place(steps, &buffers);
+    Ok(Segment { name: graph.name.clone(), parameters, frame_size, steps, temporaries })
 }
 
 impl Draft<'_, '_> {

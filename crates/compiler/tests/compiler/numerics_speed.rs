@@ -5,7 +5,7 @@ use std::time::Duration;
 use tremula_compiler::{Numerics, Traps};
 use tremula_ir::*;
 use tremula_kernels::Target;
-use tremula_runtime::{Bindings, Runtime, StepTimes};
+use tremula_runtime::{Bindings, Runtime, Timing};
 
 use crate::harness::Case;
 use crate::numerics::{case, random};
@@ -16,10 +16,10 @@ fn best_time(case: &Case) -> Duration {
     let (executable, runtime) = (case.compile(target).unwrap(), Runtime::new(Some(1), target));
     let inputs: Vec<TensorRef> = case.inputs.iter().map(Tensor::view).collect();
     let run = |_| {
-        let mut times = StepTimes::new();
+        let mut times = Timing::default();
         let bindings = Bindings { inputs: &inputs, times: Some(&mut times), ..Bindings::default() };
         runtime.as_ref().unwrap().run(&executable, bindings).unwrap();
-        times.concat().into_iter().sum()
+        times.steps.iter().flatten().map(|step| step.time).sum()
     };
     (0..200).map(run).min().unwrap()
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use tremula_base::{Result, Tensor};
 use tremula_kernels::Context;
-use tremula_runtime::{Bindings, StepTimes};
+use tremula_runtime::{Bindings, Timing};
 
 use super::counted;
 use super::inputs::InputShapes;
@@ -58,7 +58,7 @@ impl Bench {
         let executable = session.executable_for(&inputs.given(), &|_| {})?;
         let tensors = inputs.tensors()?;
         let views: Vec<_> = tensors.iter().map(Tensor::view).collect();
-        let run = |times: Option<&mut StepTimes>| {
+        let run = |times: Option<&mut Timing>| {
             let bindings = Bindings { inputs: &views, times, ..Bindings::default() };
             session.engine.run(&executable, bindings).map(drop)
         };
@@ -104,14 +104,13 @@ fn add_speed(table: &mut Table, sorted_times: &[Duration], flops: f64, context: 
     table.row(["rate", &format!("{rate:.1} GFLOP/s, {share:.0}% of the peak of {peak:.1}")]);
 }
 
-fn best_step_times(runs: usize, run: impl Fn(&mut StepTimes) -> Result<()>) -> Result<StepTimes> {
-    let mut best = StepTimes::new();
+fn best_step_times(runs: usize, run: impl Fn(&mut Timing) -> Result<()>) -> Result<Timing> {
+    let (mut best, mut timing) = <(Timing, Timing)>::default();
     run(&mut best)?;
     for _ in 1..runs {
-        let mut times = StepTimes::new();
-        run(&mut times)?;
-        for (best, time) in best.iter_mut().flatten().zip(times.into_iter().flatten()) {
-            *best = time.min(*best);
+        run(&mut timing)?;
+        for (best, step) in best.steps.iter_mut().flatten().zip(timing.steps.iter().flatten()) {
+            best.time = step.time.min(best.time);
         }
     }
     Ok(best)

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use tremula_compiler::Options;
 use tremula_ir::{Buffer, Error, Program, Result, Tensor};
 use tremula_mpi::Launch;
-use tremula_runtime::{Bindings, Executable, Host, Network, Plan, Prefetch, Site, StepTimes};
+use tremula_runtime::{Bindings, Executable, Host, Network, Plan, Prefetch, Site};
 use tremula_train::{State, Step, Variable};
 
 use super::report::{Report, Sections};
 use crate::cache::Cache;
 use crate::engine::{Engine, Event};
+use crate::profile::Recorder;
 
 /// What a session's options come to.
 #[derive(Clone, Default)]
@@ -41,8 +42,7 @@ pub struct Loaded {
     inputs: Vec<Tensor>,
     prefetch_depth: usize,
     timed: bool,
-    times: StepTimes,
-    runs: usize,
+    recorder: Recorder,
 }
 
 impl Loaded {
@@ -80,8 +80,7 @@ impl Loaded {
             inputs: Vec::new(),
             prefetch_depth: settings.prefetch_depth,
             timed: settings.timed,
-            times: Vec::new(),
-            runs: 0,
+            recorder: Recorder::default(),
         })
     }
 
@@ -145,10 +144,12 @@ impl Loaded {
             variables: self.state.buffers(),
             remote: &mut self.remote,
             host: Some(host),
-            times: self.timed.then_some(&mut self.times),
+            ..Bindings::default()
         };
-        self.runs += 1;
-        self.engine.run(&self.executable, bindings).map(drop)
+        let run = |recorder: Option<&mut Recorder>| {
+            self.engine.run_recorded(&self.executable, bindings, recorder).map(drop)
+        };
+        if self.timed { self.recorder.run(|recorder| run(Some(recorder))) } else { run(None) }
     }
 
     /// As [`run`](Self::run), while `host` is asked for data ahead: see [`Prefetch::loads`].
@@ -160,13 +161,11 @@ impl Loaded {
 
     /// The summary report.
     pub fn report(&self, sections: Sections) -> String {
-        Report { plan: self.executable.plan(), sections, times: &self.times, runs: self.runs }
-            .to_string()
+        Report { plan: self.executable.plan(), sections, recorder: &self.recorder }.to_string()
     }
 
     /// Forgets the times of the runs so far.
     pub fn reset_times(&mut self) {
-        self.times.clear();
-        self.runs = 0;
+        self.recorder = Recorder::default();
     }
 }

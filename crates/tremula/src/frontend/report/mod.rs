@@ -7,7 +7,9 @@ mod code;
 
 use std::fmt::{self, Display, Formatter};
 
-use tremula_runtime::{Action, CodeStep, Plan, Role, Step, StepTimes};
+use tremula_runtime::{Action, CodeStep, Plan, Role, Step};
+
+use crate::profile::Recorder;
 
 /// The optional sections of a report.
 #[derive(Clone, Copy)]
@@ -24,8 +26,7 @@ pub(super) struct Report<'a> {
     pub plan: &'a Plan,
     pub sections: Sections,
     /// Empty unless a run has been timed.
-    pub times: &'a StepTimes,
-    pub runs: usize,
+    pub recorder: &'a Recorder,
 }
 
 impl Display for Report<'_> {
@@ -67,9 +68,8 @@ impl Report<'_> {
         writeln!(f, "\nMemory:\n  variables: {} B", self.variable_bytes())?;
         writeln!(f, "  constants: {} B", self.weight_bytes())?;
         writeln!(f, "  temporaries at their peak: {} B", self.plan.main().frame_size)?;
-        let Some(main) = self.times.last() else { return Ok(()) };
-        let total = main.iter().sum::<std::time::Duration>();
-        writeln!(f, "\nTime (measured):\n  runs: {}\n  in all: {total:.1?}", self.runs)
+        let Recorder { runs: runs @ 1.., total, .. } = self.recorder else { return Ok(()) };
+        writeln!(f, "\nTime (measured):\n  runs: {runs}\n  in all: {total:.1?}")
     }
 
     fn storage(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -106,8 +106,8 @@ impl Report<'_> {
         }
         writeln!(f, "{:indent$}Sequence: {}", "", segment.name)?;
         for (position, step) in segment.steps.iter().enumerate() {
-            let time =
-                self.times.get(index).map(|times| format!(" [{:.1?} measured]", times[position]));
+            let time = self.recorder.plans.first().map(|x| x.tallies[index][position].time);
+            let time = time.map(|time| format!(" [{time:.1?} measured]"));
             self.step(f, step, &time.unwrap_or_default(), indent + 2, listed)?;
         }
         Ok(())
