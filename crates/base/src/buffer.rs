@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 
 use memmap2::MmapMut;
 
+use crate::memory::Reservation;
 use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -17,6 +18,8 @@ pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
     owner: Owner,
+    /// Memory that a file backs has none, since the system can page it out.
+    _reservation: Option<Reservation>,
 }
 
 enum Owner {
@@ -34,9 +37,15 @@ impl Buffer {
     pub const ALIGNMENT: usize = 64;
 
     /// `len` zero bytes, on huge pages if they fill one and the system has them.
+    ///
+    /// They count against the process's [limit](crate::memory).
     pub fn zeroed(len: usize) -> Result<Self> {
+        let reservation = Reservation::new(len)?;
         let buffer = if len >= HUGE_PAGE { Self::on_huge_pages(len) } else { Self::on_heap(len) };
-        buffer.ok_or_else(|| Error::io(format_args!("allocate {len} bytes"), "out of memory"))
+        let refused = || Error::io(format_args!("allocate {len} bytes"), "out of memory");
+        let mut buffer = buffer.ok_or_else(refused)?;
+        buffer._reservation = Some(reservation);
+        Ok(buffer)
     }
 
     /// `len` zero bytes in a nameless file in `folder`, which the system pages in and out.
@@ -72,6 +81,7 @@ impl Buffer {
             len: bytes.len(),
             start: NonNull::from(bytes).cast(),
             owner: Owner::Mapping(mapping),
+            _reservation: None,
         }
     }
 
@@ -79,7 +89,7 @@ impl Buffer {
         let layout = Layout::from_size_align(len.max(1), Self::ALIGNMENT).ok()?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        Some(Self { start, len, owner: Owner::Heap(layout) })
+        Some(Self { start, len, owner: Owner::Heap(layout), _reservation: None })
     }
 
     fn on_huge_pages(len: usize) -> Option<Self> {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::Shape;
+use crate::{DType, Shape, Type};
 
 /// The distance between neighbours along each axis, in elements.
 pub type Strides = SmallVec<[isize; 4]>;
@@ -195,6 +195,12 @@ impl Layout {
             let start = rows.position(row);
             (0..len).map(move |index| start.wrapping_add_signed(index as isize * stride))
         })
+    }
+
+    /// Whether it has a stride for each axis, and sizes that the other methods can compute with.
+    pub fn is_well_formed(&self) -> bool {
+        let is_countable = Type::new(DType::U8, &self.shape).checked().is_ok();
+        is_countable && self.strides.len() == self.rank()
     }
 
     /// Whether every element lies within storage of `count` elements.

@@ -14,6 +14,9 @@ pub type Shape = SmallVec<[usize; 4]>;
 /// No machine holds a tensor this large, and sums of such sizes stay far from overflow.
 const MAX_BYTES: usize = 1 << (usize::BITS * 3 / 4 - 2);
 
+/// The most axes that NumPy and PyTorch allow.
+const MAX_RANK: usize = 64;
+
 /// An element type and a shape, written `float32[2,3]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Type {
@@ -29,8 +32,10 @@ impl Type {
         Self { dtype, shape: Shape::from_slice(shape) }
     }
 
-    /// The type itself, or an error if its size is beyond any machine.
+    /// The type itself, or an error if its rank or its size is beyond any use.
     pub fn checked(self) -> Result<Self> {
+        let rank = self.rank();
+        ensure!(rank <= MAX_RANK, "a tensor has {rank} axes; the limit is {MAX_RANK}");
         let mut sizes = self.shape.iter();
         let bytes =
             sizes.try_fold(self.dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));

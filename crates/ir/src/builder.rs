@@ -10,8 +10,11 @@ use crate::ops::Constant;
 use crate::{
     ConstantId, DType, Digest, Element, Error, Expr, Graph, GraphId, Input, Literal, Node, NodeId,
     Op, Origin, Output, Program, RemoteBuffer, RemoteId, Result, Scalar, Stream, StreamId, Tensor,
-    Type, ValueId, Values, ensure,
+    Type, ValueId, Values, ensure, interrupt,
 };
+
+/// A graph this large takes gigabytes and minutes to compile.
+const MAX_NODES: usize = 1 << 24;
 
 /// The results of a node.
 pub type Exprs<'p> = SmallVec<[Expr<'p>; 2]>;
@@ -220,6 +223,9 @@ impl<'p> Builder<'p> {
 
     /// Adds a node, if its operands have types that the op takes.
     pub fn apply(self, op: impl Into<Op>, operands: &[Expr<'p>]) -> Result<Exprs<'p>> {
+        // Every importer and most passes come through here, node by node.
+        interrupt::check()?;
+        ensure!(self.graph().nodes.len() < MAX_NODES, "a graph needs over {MAX_NODES} operations");
         let op = op.into();
         let operands = operands.iter().map(|&x| self.own(x)).collect::<Result<Values>>()?;
         let types = op.infer_in(&self.owner.program(), self.graph, &operands);

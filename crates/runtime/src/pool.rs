@@ -8,11 +8,11 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use tremula_base::{Error, Result};
+use tremula_base::{Error, ForkSafeMutex, Result};
 use tremula_kernels::{Serial, Threads};
 
 /// Longer than the gaps within a run, and short enough that an idle session costs nothing.
@@ -78,7 +78,7 @@ impl Pool {
     ///
     /// The default is as many as the process's affinity and control group allow.
     pub fn shared(threads: Option<usize>) -> Result<Arc<Self>> {
-        static POOLS: Mutex<Vec<(u32, Weak<Pool>)>> = Mutex::new(Vec::new());
+        static POOLS: ForkSafeMutex<Vec<(u32, Weak<Pool>)>> = ForkSafeMutex::new(Vec::new());
         let count =
             threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from));
         if !(1..=MAX_THREADS).contains(&count) {
@@ -86,8 +86,7 @@ impl Pool {
                 "threads must be from 1 to {MAX_THREADS}, not {count}"
             )));
         }
-        let (mut pools, process) =
-            (POOLS.lock().unwrap_or_else(PoisonError::into_inner), std::process::id());
+        let (mut pools, process) = (POOLS.lock_or_start_afresh(), std::process::id());
         // A forked child inherits the pools but not their threads.
         pools.retain(|(owner, pool)| *owner == process && pool.strong_count() > 0);
         if let Some(pool) =

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tremula_base::{Error, Result};
+use tremula_base::{Error, ForkSafeMutex, Result};
 use tremula_kernels::{Serial, Threads};
 
 use crate::Pool;
@@ -14,7 +14,7 @@ pub(crate) type Job<'a> = &'a (dyn Fn(usize, &dyn Threads) -> Result<()> + Sync)
 pub(crate) struct Teams {
     pub(crate) pool: Arc<Pool>,
     /// Started at first use. Threads that have no work sleep, so only one division is awake.
-    divisions: Mutex<Vec<Arc<Division>>>,
+    divisions: ForkSafeMutex<Vec<Arc<Division>>>,
 }
 
 struct Division {
@@ -24,7 +24,7 @@ struct Division {
 
 impl Teams {
     pub(crate) fn new(pool: Arc<Pool>) -> Self {
-        Self { pool, divisions: Mutex::default() }
+        Self { pool, divisions: ForkSafeMutex::default() }
     }
 
     /// Runs `count` jobs, none of which waits for another, and gives the first one's error.
@@ -49,7 +49,7 @@ impl Teams {
     }
 
     fn division(&self, count: usize) -> Result<Arc<Division>> {
-        let mut divisions = self.divisions.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut divisions = self.divisions.lock_or_start_afresh();
         if let Some(division) = divisions.iter().find(|division| division.teams.len() == count) {
             return Ok(division.clone());
         }

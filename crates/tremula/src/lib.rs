@@ -32,11 +32,12 @@ mod rename;
 mod report;
 mod scaling;
 mod session;
-mod sizes;
 mod tensors;
 mod terminal;
 mod train;
 mod weights;
+
+use tremula_base::sizes;
 
 pub use info::{Dim, TensorInfo};
 pub use model_builder::{Attribute, ModelBuilder};

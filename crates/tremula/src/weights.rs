@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
-use tremula_base::{Buffer, Digest, Result};
+use tremula_base::{Buffer, Digest, ForkSafeMutex, Result, interrupt, memory};
 use tremula_compiler::Weight;
 use tremula_kernels::{Context, Serial, Target};
 
@@ -13,7 +13,7 @@ use crate::cache::Cache;
 
 /// Knows each weight for as long as some executable holds it.
 #[derive(Default)]
-pub(crate) struct WeightStore(Mutex<FxHashMap<Digest, Weak<Buffer>>>);
+pub(crate) struct WeightStore(ForkSafeMutex<FxHashMap<Digest, Weak<Buffer>>>);
 
 impl WeightStore {
     /// The contents of `weights`: from memory, or else from the cache, or else prepared.
@@ -25,7 +25,7 @@ impl WeightStore {
     ) -> Result<Vec<Arc<Buffer>>> {
         let keys: Vec<Digest> = weights.iter().map(|weight| weight.key(context.target)).collect();
         // Held throughout, so that threads with new shapes do not each prepare the whole model.
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.lock_or_start_afresh();
         known.retain(|_, buffer| buffer.strong_count() > 0);
         let (mut held, mut missing) = (FxHashMap::default(), FxHashMap::default());
         for (&key, weight) in keys.iter().zip(weights) {
@@ -51,6 +51,9 @@ fn obtain_all(
     Context { target, threads }: Context,
     cache: Option<&Cache>,
 ) -> Result<Vec<(Digest, Arc<Buffer>)>> {
+    let bytes =
+        missing.iter().map(|(_, weight)| weight.size(target)).fold(0, usize::saturating_add);
+    memory::require_room(bytes, "the model's weights")?;
     missing.sort_by_cached_key(|&(key, weight)| (Reverse(weight.size(target)), key));
     let tasks: Vec<_> = missing.into_iter().map(|task| (task, OnceLock::new())).collect();
     let next = AtomicUsize::new(0);
@@ -73,6 +76,7 @@ fn obtain(
     target: Target,
     cache: Option<&Cache>,
 ) -> Result<Arc<Buffer>> {
+    interrupt::check()?;
     let cache = cache.filter(|_| weight.is_worth_storing());
     if let Some(stored) = cache.and_then(|cache| cache.load_weight(key, weight.size(target))) {
         return Ok(Arc::new(stored));

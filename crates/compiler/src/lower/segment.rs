@@ -72,6 +72,7 @@ pub(super) fn lower(shared: &mut Shared, id: GraphId, usage: Usage) -> Result<Se
         Route::Returned | Route::Nowhere => None,
     });
     for group in groups(program, graph, updates.collect()).into_iter().flatten() {
+        tremula_ir::interrupt::check()?;
         let nodes: Vec<&Node> = group.nodes.iter().map(|&node| &graph[node]).collect();
         if matches!(nodes[0].op, Op::Store(_)) && draft.shared.options.group_host_transfers {
             stores.push(nodes[0]);

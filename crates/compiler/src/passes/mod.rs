@@ -15,7 +15,7 @@ mod simplify;
 mod sink;
 mod transfers;
 
-use tremula_ir::{GraphId, Program, ProgramBuilder, Result, verify};
+use tremula_ir::{GraphId, Program, ProgramBuilder, Result, interrupt, verify};
 
 pub use self::pipeline::Pipelining;
 use self::recompute::Extent;
@@ -116,6 +116,7 @@ fn run_pass(
 }
 
 fn finish_pass(program: &ProgramBuilder, name: &str) -> Result<()> {
+    interrupt::check()?;
     program.edit(dead_code::remove);
     debug::dump(name, &program.program());
     if cfg!(debug_assertions) { verify(&program.program()) } else { Ok(()) }

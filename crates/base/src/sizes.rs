@@ -1,6 +1,6 @@
 //! Sizes in bytes, as people write them.
 
-use tremula_base::{Error, Result};
+use crate::{Error, Result};
 
 /// Reads a size such as `500M`, `2GiB` or `1.5 GB`, in either case.
 ///
