@@ -24,7 +24,7 @@ pub use numerics::{
     convert_precision_except, set_rounding_key,
 };
 pub use passes::Pipelining;
-pub use passes::{optimise, prepare};
+pub use passes::{optimise, optimise_for_accelerator, prepare};
 pub use weights::Weight;
 
 /// Large enough to hide the latency of an exchange, and small enough to stay in the cache.

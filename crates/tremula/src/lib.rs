@@ -19,6 +19,7 @@ mod cache;
 #[cfg(feature = "cli")]
 mod cli;
 mod engine;
+mod estimate;
 mod files;
 #[doc(hidden)]
 pub mod frontend;
@@ -52,8 +53,8 @@ pub use tremula_base::{DType, Element, Error, ErrorKind, Result, Tensor, TensorR
 #[doc(hidden)]
 pub mod internal {
     pub use {
-        tremula_aten as aten, tremula_compiler as compiler, tremula_hlo as hlo, tremula_ir as ir,
-        tremula_kernels as kernels, tremula_mpi as mpi, tremula_onnx as onnx,
+        tremula_aten as aten, tremula_compiler as compiler, tremula_hlo as hlo, tremula_ipu as ipu,
+        tremula_ir as ir, tremula_kernels as kernels, tremula_mpi as mpi, tremula_onnx as onnx,
         tremula_runtime as runtime,
     };
 

@@ -1,5 +1,6 @@
 //! The passes over programs, and the order in which they run.
 
+mod accelerator;
 mod bucket;
 mod dead_code;
 mod fold;
@@ -17,6 +18,7 @@ mod transfers;
 
 use tremula_ir::{GraphId, Program, ProgramBuilder, Result, interrupt, verify};
 
+pub use self::accelerator::optimise_for_accelerator;
 pub use self::pipeline::Pipelining;
 use self::recompute::Extent;
 use crate::numerics::spell_out;

@@ -233,11 +233,17 @@ impl Op {
     ///
     /// Narrow floats are computed in float32 and rounded once.
     pub fn expand<'p>(&self, operands: &[Expr<'p>]) -> Result<Exprs<'p>> {
-        let Class::Composite(op) = self.class() else {
-            return Err(Error::internal(format!("{self} has no decomposition")));
-        };
         let wide = operands.iter().map(|x| x.widen()).collect::<Result<Vec<_>>>()?;
-        op.expand_all(&wide)?.into_iter().map(|result| result.cast(operands[0].dtype())).collect()
+        let results = self.expand_unwidened(&wide)?;
+        results.into_iter().map(|result| result.cast(operands[0].dtype())).collect()
+    }
+
+    /// As [`expand`](Self::expand), but in the type of the operands, so that each part rounds.
+    pub fn expand_unwidened<'p>(&self, operands: &[Expr<'p>]) -> Result<Exprs<'p>> {
+        match self.class() {
+            Class::Composite(op) => op.expand_all(operands),
+            _ => Err(Error::internal(format!("{self} has no decomposition"))),
+        }
     }
 
     /// Gives the gradients of a node's operands from those of its results.

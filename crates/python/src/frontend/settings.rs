@@ -51,6 +51,7 @@ impl Settings {
             network,
             offload_dir,
             prefetch_depth,
+            ..frontend::Settings::default()
         })
     }
 

@@ -12,6 +12,7 @@ use tremula_train::{State, Step, Variable};
 use super::report::{Report, Sections};
 use crate::cache::Cache;
 use crate::engine::{Engine, Event};
+use crate::estimate::{Interface, Subject};
 use crate::profile::Recorder;
 
 /// What a session's options come to.
@@ -31,12 +32,17 @@ pub struct Settings {
     pub offload_dir: Option<PathBuf>,
     /// How many tensors of each stream [`Loaded::run_ahead`] may fetch before they are needed.
     pub prefetch_depth: usize,
+    /// Those that act on the IPU estimate.
+    pub ipu: tremula_ipu::Settings,
+    /// The front end, whose names for options the estimate's remedies use.
+    pub interface: Interface,
 }
 
 /// A program that is ready to run, on each of the process's replicas.
 pub struct Loaded {
     engine: Engine,
     executable: Executable,
+    subject: Subject,
     state: State,
     remote: Vec<Buffer>,
     inputs: Vec<Tensor>,
@@ -71,12 +77,16 @@ impl Loaded {
             Site { network: settings.network.clone(), offload_dir: settings.offload_dir.clone() };
         let engine =
             Engine::new(Launch::read()?.threads(), cache.map(Cache::with_popef_names))?.at(site);
+        let subject = Subject::new(program.clone(), &settings.compiler, &settings.ipu)
+            .with_variables(variables)
+            .through(settings.interface);
         let executable = engine.compile(program, &settings.compiler, &settings.key, observer)?;
         Ok(Self {
             state: State::placed(variables, 0, executable.plan().replicas, engine.site())?,
             remote: engine.site().remote_buffers(executable.plan())?,
             engine,
             executable,
+            subject,
             inputs: Vec::new(),
             prefetch_depth: settings.prefetch_depth,
             timed: settings.timed,
@@ -87,6 +97,11 @@ impl Loaded {
     /// The plan.
     pub fn plan(&self) -> &Plan {
         self.executable.plan()
+    }
+
+    /// What the program would cost on IPUs.
+    pub fn ipu_estimate(&self) -> Result<tremula_ipu::Estimate> {
+        self.subject.estimate(None)
     }
 
     /// How many replicas this process runs.

@@ -21,6 +21,7 @@ mod traced;
 mod transformer;
 mod writer;
 
+pub use crate::estimate::Interface;
 pub use attributes::{Attribute, NodeAttributes, Operation};
 pub use batches::{BatchedModel, Flow, Training};
 pub use checkpoint::{HostWeights, executable_description};

@@ -2,6 +2,7 @@
 
 mod batch;
 pub(crate) mod checkpoint;
+mod estimate;
 mod export;
 mod head;
 mod loss;

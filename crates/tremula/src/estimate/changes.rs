@@ -1,0 +1,151 @@
+//! The changes that can save an IPU's memory, and the options that make them.
+
+use tremula_compiler::{Pipelining, Recomputation};
+
+use super::Choices;
+
+/// Below this, the code that a lower proportion adds can outweigh what it saves.
+pub(super) const LOW_PROPORTION: f64 = 0.1;
+/// As the front ends' default.
+const LEAST_OFFLOADED_ELEMENTS: usize = 8192;
+
+/// What a program was written against.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Interface {
+    /// `Session`, `Trainer` and the command.
+    #[default]
+    Native,
+    Popart,
+    Popxl,
+    Poptorch,
+    TensorFlow,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Change {
+    LowerProportion,
+    Recompute,
+    HalfPrecision,
+    HalfPartials,
+    ShardState,
+    OffChipState,
+    OffChipActivations,
+    CopyJustInTime,
+    CodeOnDemand,
+    SmallerBatch,
+    /// To this many.
+    MoreIpus(usize),
+}
+
+impl Change {
+    pub fn apply(self, Choices { options, settings, has_smaller_batch }: &mut Choices) {
+        match self {
+            Self::LowerProportion => {
+                *settings = std::mem::take(settings).with_proportions_up_to(LOW_PROPORTION);
+            }
+            Self::Recompute if settings.pipelined => options.recomputation = Recomputation::Stages,
+            Self::Recompute => options.recomputation = Recomputation::Automatic,
+            Self::HalfPrecision => settings.what_if.half_precision = true,
+            Self::HalfPartials => settings.half_partials = true.into(),
+            Self::ShardState => settings.what_if.sharded_state = true,
+            Self::OffChipState => settings.what_if.off_chip_state = true,
+            Self::OffChipActivations => {
+                options.offloaded_activations = Some(LEAST_OFFLOADED_ELEMENTS);
+            }
+            Self::CopyJustInTime => settings.copies_just_in_time = true,
+            Self::CodeOnDemand => settings.what_if.code_on_demand = true,
+            Self::SmallerBatch => *has_smaller_batch = true,
+            Self::MoreIpus(ipus) => {
+                (settings.ipus, options.pipelining) = (Some(ipus), Pipelining::Automatic(ipus));
+                settings.stage_ipus.clear();
+                settings.layers.values_mut().for_each(|layer| layer.ipu = None);
+            }
+        }
+    }
+
+    pub fn describe(self) -> String {
+        match self {
+            Self::LowerProportion => {
+                return format!("lower the available memory proportion to {LOW_PROPORTION}");
+            }
+            Self::MoreIpus(ipus) => return format!("split the model evenly over {ipus} IPUs"),
+            Self::Recompute => "recompute activations",
+            Self::HalfPrecision => "use float16 for weights and activations",
+            Self::HalfPartials => "use half partials",
+            Self::ShardState => "shard the optimizer's state over the replicas",
+            Self::OffChipState => "keep the optimizer's state off chip",
+            Self::OffChipActivations => "keep activations off chip",
+            Self::CopyJustInTime => "copy the inputs of subgraphs just in time",
+            Self::CodeOnDemand => "load the code of called graphs on demand",
+            Self::SmallerBatch => "halve the micro-batch",
+        }
+        .to_owned()
+    }
+
+    /// How `interface` asks for the change, if it can.
+    pub fn option_in(self, interface: Interface) -> Option<&'static str> {
+        // In the order of the interfaces.
+        let options = match self {
+            Self::LowerProportion => [
+                "memory_proportion",
+                "matmulOptions and convolutionOptions: availableMemoryProportion",
+                "available_memory_proportion",
+                "setAvailableMemoryProportion",
+                "matmuls and convolutions.poplar_options: availableMemoryProportion",
+            ],
+            Self::Recompute => [
+                "recompute",
+                "autoRecomputation",
+                "",
+                "_Popart.set(\"autoRecomputation\", ...)",
+                "allow_recompute",
+            ],
+            Self::HalfPrecision => [
+                "precision",
+                "float16 tensors",
+                "popxl.float16",
+                "model.half()",
+                "a float16 policy",
+            ],
+            Self::HalfPartials => [
+                "half_partials",
+                "partialsTypeMatMuls and convolutionOptions: partialsType",
+                "partialsTypeMatMuls",
+                "Precision.setPartialsType",
+                "matmuls and convolutions.poplar_options: partialsType",
+            ],
+            Self::ShardState => [
+                "shard_optimizer",
+                "optimizerStateTensorLocationSettings",
+                "",
+                "TensorLocations.setOptimizerLocation",
+                "",
+            ],
+            Self::OffChipState => [
+                "offload=\"optimizer\"",
+                "optimizerStateTensorLocationSettings",
+                "",
+                "TensorLocations.setOptimizerLocation",
+                "offload_weight_update_variables",
+            ],
+            Self::OffChipActivations => [
+                "offload=\"activations\"",
+                "activationTensorLocationSettings",
+                "",
+                "TensorLocations.setActivationLocation",
+                "",
+            ],
+            Self::CopyJustInTime => {
+                let option = "subgraphCopyingStrategy";
+                ["", option, option, "_Popart.set(\"subgraphCopyingStrategy\", 1)", ""]
+            }
+            Self::CodeOnDemand => ["", "", "ops.remote_code_load", "", ""],
+            Self::SmallerBatch => ["accumulation", "", "", "", ""],
+            Self::MoreIpus(_) => {
+                ["ipus", "virtualGraphMode", "popxl.ipu", "BeginBlock", "PipelineStage"]
+            }
+        };
+        Some(options[interface as usize]).filter(|option| !option.is_empty())
+    }
+}

@@ -1,0 +1,89 @@
+//! Plans a program that does not fit again, with each change that might help.
+
+use tremula_ipu::{Estimate, Remedy};
+use tremula_ir::Phase;
+
+use super::Planner;
+use super::changes::Change;
+
+/// A change is listed if it saves at least this part of the fullest tile.
+const LEAST_SAVING: u64 = 200;
+const MOST_IPUS: usize = 64;
+
+/// Each change that helps, the best first. If none is enough, then also a combination.
+pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
+    let worthwhile = before.fullest_tile_bytes() / LEAST_SAVING;
+    let mut found: Vec<(Change, Remedy)> = candidates(planner, before)
+        .into_iter()
+        .filter_map(|change| Some((change, try_changes(planner, before, &[change])?)))
+        .filter(|(_, remedy)| remedy.saved_tile_bytes > worthwhile)
+        .collect();
+    found.sort_by_key(|(_, remedy)| remedy.fullest_tile_bytes);
+    let (changes, mut remedies): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+    if let Some(best) = remedies.first().filter(|best| !best.fits) {
+        let together = combine(planner, before, &changes, best.fullest_tile_bytes);
+        remedies.splice(0..0, together);
+    }
+    remedies
+}
+
+fn candidates(planner: &Planner, before: &Estimate) -> Vec<Change> {
+    let subject = planner.subject;
+    let trains = subject.has_node(|node| node.origin.tags().phase == Phase::Backward);
+    let more_ipus = 2 * before.ipus.len();
+    let all = [
+        (Change::LowerProportion, true),
+        (Change::HalfPrecision, true),
+        (Change::HalfPartials, true),
+        (Change::CopyJustInTime, true),
+        (Change::CodeOnDemand, true),
+        (Change::Recompute, trains),
+        (Change::ShardState, trains && before.replicas > 1),
+        (Change::OffChipState, trains),
+        (Change::OffChipActivations, trains && !subject.choices.settings.pipelined),
+        (Change::SmallerBatch, planner.smaller.is_some()),
+        (Change::MoreIpus(more_ipus), more_ipus <= MOST_IPUS),
+    ];
+    let is_offered = |change: &Change| change.option_in(subject.interface).is_some();
+    all.into_iter().filter(|&(_, applies)| applies).map(|x| x.0).filter(is_offered).collect()
+}
+
+/// Adds `changes` to the first of them, one at a time and if they help, until the program fits.
+fn combine(
+    planner: &mut Planner,
+    before: &Estimate,
+    changes: &[Change],
+    mut least_bytes: u64,
+) -> Option<Remedy> {
+    let (mut chosen, mut best) = (vec![changes[0]], None);
+    for &change in &changes[1..] {
+        chosen.push(change);
+        match try_changes(planner, before, &chosen) {
+            Some(remedy) if remedy.fits => return Some(remedy),
+            Some(remedy)
+                if remedy.fullest_tile_bytes < least_bytes - least_bytes / LEAST_SAVING =>
+            {
+                least_bytes = remedy.fullest_tile_bytes;
+                best = Some(remedy);
+            }
+            _ => _ = chosen.pop(),
+        }
+    }
+    best
+}
+
+/// A change with which the program cannot be planned is no remedy.
+fn try_changes(planner: &mut Planner, before: &Estimate, changes: &[Change]) -> Option<Remedy> {
+    let (mut choices, interface) = (planner.subject.choices.clone(), planner.subject.interface);
+    changes.iter().for_each(|change| change.apply(&mut choices));
+    let after = planner.plan(&choices).ok()?;
+    let options = changes.iter().filter_map(|change| change.option_in(interface));
+    Some(Remedy {
+        change: changes.iter().map(|change| change.describe()).collect::<Vec<_>>().join(", and "),
+        option: options.collect::<Vec<_>>().join("; "),
+        fullest_tile_bytes: after.fullest_tile_bytes(),
+        saved_tile_bytes: before.fullest_tile_bytes().saturating_sub(after.fullest_tile_bytes()),
+        cycles: after.cycles.total(),
+        fits: after.fits(),
+    })
+}
