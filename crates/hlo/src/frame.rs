@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use tremula_ir::{Binary, Builder, Error, Expr, Origin, Result, Shape, Type, ensure};
 
 use crate::module::Import;
-use crate::proto::{Computation, Instruction, sizes};
+use crate::proto::{self, Computation, Instruction, sizes};
 use crate::{metadata, ops};
 
 /// The result of an instruction.
@@ -34,6 +34,13 @@ impl<'p> Value<'p> {
         }
     }
 
+    /// Whether it nests as `shape` says, which keeps tuples of tuples from multiplying.
+    fn has_structure_of(&self, shape: &proto::Shape) -> bool {
+        let Self::Tuple(parts) = self else { return !shape.is_tuple() };
+        let mut pairs = parts.iter().zip(&shape.tuple_shapes);
+        parts.len() == shape.tuple_shapes.len() && pairs.all(|(x, shape)| x.has_structure_of(shape))
+    }
+
     /// The same structure around the next `leaves`, of which there must be enough.
     pub(crate) fn refilled(&self, leaves: &mut dyn Iterator<Item = Expr<'p>>) -> Self {
         match self {
@@ -57,6 +64,7 @@ pub(crate) struct Frame<'a, 'p> {
 impl<'p> Frame<'_, 'p> {
     /// Adds a computation. An instruction that cannot be imported is noted, and gives zeros.
     pub(crate) fn run(&self, body: &Computation, arguments: &[Value<'p>]) -> Result<Value<'p>> {
+        self.import.visit(body)?;
         let mut values: FxHashMap<i64, Value> = FxHashMap::default();
         let undefined = || Error::invalid("the HLO module reads an undefined value");
         for hlo in &body.instructions {
@@ -97,6 +105,7 @@ impl<'a, 'p> Node<'a, 'p> {
         let Frame { import, builder, origin, .. } = &self.frame;
         builder.owner().set_origin(origin.clone());
         ops::import(self).and_then(|value| self.checked(value)).or_else(|error| {
+            import.may_go_on()?;
             import.problems.borrow_mut().push((origin.clone(), error.message().to_owned()));
             self.hlo.shape.placeholder(*builder)
         })
@@ -107,6 +116,8 @@ impl<'a, 'p> Node<'a, 'p> {
             let (found, expected) = (x.ty(), self.ty()?);
             ensure!(found == expected, "{} gives {found}, not {expected}", self.hlo.opcode);
         }
+        let is_as_stated = value.has_structure_of(&self.hlo.shape);
+        ensure!(is_as_stated, "{} does not give the tuple that it states", self.hlo.opcode);
         Ok(value)
     }
 

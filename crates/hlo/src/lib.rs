@@ -14,6 +14,8 @@ mod metadata;
 mod module;
 mod ops;
 mod proto;
+#[cfg(test)]
+mod tests;
 mod views;
 
 pub use module::{Generated, Imported, Module, Options};

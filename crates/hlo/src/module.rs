@@ -4,10 +4,16 @@ use std::cell::{Cell, RefCell};
 
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tremula_ir::{Builder, Error, Expr, Origin, Phase, Result, Type, ensure};
+use tremula_ir::{Builder, Error, Expr, Origin, Phase, Result, Type, ensure, interrupt};
 
 use crate::frame::{Frame, Value};
 use crate::proto::{self, Computation, Instruction};
+
+/// How deep computations may call one another.
+const MAX_DEPTH: usize = 64;
+
+/// The most instructions that an import may visit. Calls and loops multiply them.
+const MAX_INSTRUCTIONS: usize = 1 << 22;
 
 /// What an infeed gives in place of the host's data. Random integers and Booleans are zero, which
 /// is a valid label and index.
@@ -56,10 +62,33 @@ pub(crate) struct Import<'m> {
     pub(crate) draws: Cell<u32>,
     /// Why each op could not be imported.
     pub(crate) problems: RefCell<Vec<(Origin, String)>>,
+    /// How many instructions have been visited.
+    visited: Cell<usize>,
+}
+
+impl Import<'_> {
+    /// Counts one walk over `computation`.
+    pub(crate) fn visit(&self, computation: &Computation) -> Result<()> {
+        self.visited.set(self.visited.get() + 1 + computation.instructions.len());
+        self.may_go_on()
+    }
+
+    /// Fails for the reasons that are no one op's problem.
+    pub(crate) fn may_go_on(&self) -> Result<()> {
+        require_few(self.visited.get()).and_then(|()| interrupt::check())
+    }
+}
+
+fn require_few(instructions: usize) -> Result<()> {
+    ensure!(
+        instructions <= MAX_INSTRUCTIONS,
+        "the module needs over {MAX_INSTRUCTIONS} instructions"
+    );
+    Ok(())
 }
 
 impl Module {
-    /// Decodes an `HloModuleProto` that XLA has made, and so has checked.
+    /// Decodes an `HloModuleProto`.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let module = proto::Module::decode(bytes)
             .map_err(|error| Error::invalid(format!("this is not an HLO module: {error}")))?;
@@ -67,11 +96,25 @@ impl Module {
             let result = alias.output_shape_index.first().copied().unwrap_or(0);
             (result as usize, alias.parameter_number as usize)
         });
-        Ok(Self {
+        let module = Self {
             aliases: aliases.collect(),
             entry: module.entry_computation_id,
             computations: module.computations.into_iter().map(|x| (x.id, x.pruned())).collect(),
-        })
+        };
+        module.count_calls(module.entry, 0, &mut 0)?;
+        let count = module.computation(module.entry)?.parameters().count();
+        ensure!(module.aliases.values().all(|&x| x < count), "a result aliases no parameter");
+        Ok(module)
+    }
+
+    /// Follows every call, so that whatever does so later is known to end.
+    fn count_calls(&self, id: i64, depth: usize, visited: &mut usize) -> Result<()> {
+        ensure!(depth <= MAX_DEPTH, "computations nest more than {MAX_DEPTH} deep");
+        let instructions = &self.computation(id)?.instructions;
+        *visited += 1 + instructions.len();
+        require_few(*visited)?;
+        let mut callees = instructions.iter().flat_map(|x| &x.called_computation_ids);
+        callees.try_for_each(|&callee| self.count_calls(callee, depth + 1, visited))
     }
 
     /// The type of each parameter.
@@ -91,8 +134,8 @@ impl Module {
         phase: Phase,
         options: Options,
     ) -> Result<Imported<'p>> {
-        let (draws, problems) = Default::default();
-        let import = Import { module: self, options, draws, problems };
+        let (draws, problems, visited) = Default::default();
+        let import = Import { module: self, options, draws, problems, visited };
         let origin = Origin::new("the traced function").in_phase(phase);
         let frame = Frame { import: &import, builder, key: Some(key), origin };
         let arguments: Vec<_> = parameters.iter().copied().map(Value::Array).collect();

@@ -1,6 +1,6 @@
 //! Ops on the bits of numbers. The IR has no reinterpretation, so it is done by arithmetic.
 
-use tremula_ir::{Binary, DType, Expr, Result};
+use tremula_ir::{Binary, DType, Expr, Result, ensure};
 
 use super::unsupported;
 use crate::frame::Node;
@@ -34,6 +34,7 @@ pub(super) fn bitcast<'p>(node: &Node<'_, 'p>) -> Result<Expr<'p>> {
         let column = x.reshape(&[&x.shape()[..], &[1]].concat())?;
         column.binary(Binary::ShiftRight, shifts(x.dtype(), word)?)?.cast(word)?
     } else if from.size() < to.size() {
+        ensure!(x.rank() > 0, "one {from} has too few bits for a {to}");
         let parts = x.cast(word)?.binary(Binary::ShiftLeft, shifts(word, from)?)?;
         parts.sum(&[x.rank() - 1])?.reshape(&ty.shape)?
     } else {

@@ -5,7 +5,7 @@
 //! is not made a result.
 
 use tremula_ir::ops::{If, Loop};
-use tremula_ir::{Builder, DType, Expr, Known, Result, Tensor};
+use tremula_ir::{Builder, DType, Expr, Known, Result, Tensor, ensure};
 
 use super::counting::{count, small_constant};
 use crate::frame::{Frame, Node, Value};
@@ -98,6 +98,10 @@ fn loop_body<'a, 'p>(
     loop {
         let body = Callee::new(&node.frame, graph, (&start.leaves(), &constants), key)?;
         let next = body.run(node.callee(0)?, start)?.leaves();
+        ensure!(
+            next.iter().map(|x| x.ty()).eq(body.given.iter().map(|x| x.ty())),
+            "the body of a loop changes the types of its state"
+        );
         let mut is_settled = true;
         for ((constant, given), next) in constants.iter_mut().zip(&body.given).zip(&next) {
             is_settled &= constant.take_if(|_| given.id() != next.id()).is_none();
@@ -155,6 +159,11 @@ fn branches<'p>(
     let ((then, first), (otherwise, rest)) = (branch("then")?, branch("else")?);
     let structure = then.frame.run(node.callee(number)?, &first[..1])?;
     let alternatives = branches(node, &otherwise.frame, otherwise.given[0], &rest[1..])?.leaves();
+
+    ensure!(
+        structure.leaves().len() == alternatives.len(),
+        "the branches' results differ in number"
+    );
 
     let mut unchanged = Vec::new();
     for (a, b) in structure.leaves().into_iter().zip(alternatives) {

@@ -4,7 +4,7 @@
 //! back into the forms that multiply no inserted zeros.
 
 use tremula_ir::ops::{Conv, ConvWeightGradient};
-use tremula_ir::{Expr, Result, Shape, Span, Window};
+use tremula_ir::{Expr, Result, Shape, Span, Window, ensure};
 
 use super::movement::placed;
 use crate::frame::Node;
@@ -126,6 +126,7 @@ fn weight_gradient<'p>(
     for (axis, (window, &size)) in (2..).zip(windows.iter_mut().zip(taps)) {
         let Window { size: positions, stride: dilation, dilation: stride, padding } = *window;
         // The forward window must take exactly as many positions as `dy` has.
+        ensure!((1..=i32::MAX as usize).contains(&size), "a window cannot have {size} taps");
         let reach =
             ((size - 1) * dilation + (positions - 1) * stride + 1).saturating_sub(padding.0);
         let length = x.shape()[axis];

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use tremula_ir::{Builder, Expr, Known, Node, Op, Program, Result, Tensor, ValueId};
+use tremula_ir::{
+    Builder, Expr, Known, Node, Op, Program, Result, Tensor, ValueId, ensure, interrupt,
+};
 
 use super::unsupported;
 
@@ -42,6 +44,7 @@ pub(super) fn count(
     next: &[Expr],
     goes_on: Expr,
 ) -> Result<(usize, Vec<Option<Tensor>>)> {
+    ensure!(goes_on.rank() == 0, "the condition of a loop is {}", goes_on.ty());
     // Dropping one counter can strand another.
     while let Some(lost) = first_lost(&state, next)? {
         state[lost] = None;
@@ -57,9 +60,12 @@ pub(super) fn count(
         if !test.evaluate(&program, &state)?[0].get(0).is_true() {
             return Ok((count, state));
         }
+        interrupt::check()?;
+        let mut has_changed = false;
         for (&index, value) in counters.iter().zip(advance.evaluate(&program, &state)?) {
-            state[index] = Some(value);
+            has_changed |= state[index].replace(value) != state[index];
         }
+        ensure!(has_changed, "a loop never ends");
     }
     unsupported(format_args!("a loop of more than {MAX_ITERATIONS} iterations"))
 }

@@ -6,6 +6,7 @@ use tremula_ir::ops::{Padding, Scatter};
 use tremula_ir::{Binary, Compare, DType, Expr, Result, Shape, Span, Unary};
 
 use super::movement::placed;
+use super::operands::scattered_slice;
 use super::reduce::reducer;
 use crate::frame::Node;
 use crate::proto::{IndexingDimensions, sizes};
@@ -128,7 +129,7 @@ fn starts_by_axis<'p>(
 }
 
 /// The operand's axes that HLO's slices keep.
-fn window_axes(rank: usize, numbers: &IndexingDimensions) -> Shape {
+pub(super) fn window_axes(rank: usize, numbers: &IndexingDimensions) -> Shape {
     let dropped = [&numbers.collapsed_slice_dims[..], &numbers.operand_batching_dims].concat();
     other_axes(rank, &sizes(&dropped))
 }
@@ -162,12 +163,7 @@ pub(super) fn gather<'p>(node: &Node<'_, 'p>) -> Result<Expr<'p>> {
 
 pub(super) fn scatter<'p>(node: &Node<'_, 'p>) -> Result<Expr<'p>> {
     let ([x, starts, mut updates], numbers) = (node.arrays()?, &node.hlo.scatter_dimension_numbers);
-    let mut slice = Shape::from_elem(1, x.rank());
-    for (axis, offset) in
-        window_axes(x.rank(), numbers).into_iter().zip(sizes(&numbers.offset_dims))
-    {
-        slice[axis] = updates.shape()[offset];
-    }
+    let slice = scattered_slice(numbers, x.rank(), &updates.shape());
     let rows = Rows::new(x, starts, numbers, &slice)?;
     let function = node.callee(0)?;
     let combine = match function.as_one_op() {

@@ -9,6 +9,7 @@ mod indexing;
 mod markers;
 mod movement;
 mod norm;
+mod operands;
 mod pool;
 mod random;
 mod reduce;
@@ -20,6 +21,7 @@ use crate::frame::{Node, Value};
 
 /// Adds one instruction.
 pub(crate) fn import<'p>(node: &Node<'_, 'p>) -> Result<Value<'p>> {
+    operands::check(node)?;
     let array = match &*node.hlo.opcode {
         "after-all" => return Ok(Value::Tuple(Vec::new())),
         "add-dependency" | "copy" | "opt-barrier" => return Ok(node.operands[0].clone()),

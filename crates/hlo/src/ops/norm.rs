@@ -138,7 +138,7 @@ pub(super) fn pooled_correction<'p>(
     }
     let element =
         node.source(0).filter(|x| x.opcode == "get-tuple-element" && x.tuple_index == 2)?;
-    let norm = node.body.instruction(element.operand_ids[0])?;
+    let norm = node.body.instruction(*element.operand_ids.first()?)?;
     let count = norm.shape.tuple_shapes.first()?.ty().ok()?.count() / variance.count().max(1);
     let pooled = (count * replicas) as f64;
     (norm.opcode == "batch-norm-training" && uniform(factor).is_some())

@@ -36,7 +36,7 @@ pub(super) fn mask<'p>(node: &Node<'_, 'p>, rate: Expr<'p>) -> Option<Result<Exp
     let (rate, shape) = (uniform(rate)?.to_f64(), rate.shape());
     let source = node.source(0).filter(|x| x.opcode == "rng" && x.distribution == UNIFORM)?;
     let bound = |index: usize| {
-        let literal = node.body.instruction(source.operand_ids[index])?.literal.as_ref()?;
+        let literal = node.body.instruction(*source.operand_ids.get(index)?)?.literal.as_ref()?;
         uniform(literal.add_to(node.builder()).ok()?.array().ok()?).map(|x| x.to_f64())
     };
     let reads = |reader: &&Instruction| reader.operand_ids.contains(&source.id);
