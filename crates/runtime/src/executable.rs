@@ -74,6 +74,22 @@ impl Executable {
     }
 }
 
+impl Plan {
+    /// Whether a plan that was read from a file refers only to segments and memory that it has.
+    pub fn is_well_formed(&self) -> bool {
+        let is_sound = |(index, segment): (usize, &Segment)| {
+            let is_sound = |step: &Step| {
+                step.action.callees().iter().all(|&callee| callee < index)
+                    && step.operands.iter().all(|operand| operand.layout.is_well_formed())
+                    && is_within_bounds(self, segment, step)
+            };
+            segment.parameters.iter().all(|parameter| parameter.ty.clone().checked().is_ok())
+                && segment.steps.iter().all(is_sound)
+        };
+        !self.segments.is_empty() && self.segments.iter().enumerate().all(is_sound)
+    }
+}
+
 fn is_within_bounds(plan: &Plan, segment: &Segment, step: &Step) -> bool {
     let is_written = |index: usize| step.writes(index, &plan.segments);
     let fits = |(index, Operand { place, dtype, layout }): (usize, &Operand)| {

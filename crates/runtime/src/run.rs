@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use smallvec::SmallVec;
-use tremula_base::{Error, Result};
+use tremula_base::{Error, Result, interrupt};
 use tremula_kernels::{Context, Threads, View};
 
 use crate::code::Residence;
@@ -66,6 +66,8 @@ impl<'a, 'h> Run<'a, 'h> {
     }
 
     pub(crate) fn segment(&mut self, segment: usize, frames: &[Frame]) -> Result<()> {
+        // The body of a long loop may have no steps.
+        interrupt::check()?;
         let Shared { executable, .. } = *self.shared;
         let steps = &executable.plan().segments[segment].steps;
         if frames.len() == 1 {
@@ -91,6 +93,7 @@ impl<'a, 'h> Run<'a, 'h> {
         // Each step starts when the one before it ends, which takes one reading of the clock.
         let mut timer = self.team.map(|team| (team, Instant::now()));
         for index in range {
+            interrupt::check()?;
             let step = &steps[index];
             self.step(step, frames).map_err(|error| blame(error, step))?;
             if let Some((team, start)) = &mut timer {

@@ -1,8 +1,6 @@
 //! What runs plans, and the memory that it gives a run.
 
-use std::sync::{Mutex, PoisonError};
-
-use tremula_base::{Buffer, Error, Result, Tensor, TensorRef};
+use tremula_base::{Buffer, Error, ForkSafeMutex, Result, Tensor, TensorRef, memory};
 use tremula_kernels::{Context, Target, Threads};
 
 use crate::code::Residence;
@@ -41,17 +39,23 @@ pub struct Runtime {
 
 /// Buffers that are kept between runs.
 #[derive(Default)]
-pub(crate) struct Spares(Mutex<Vec<Buffer>>);
+pub(crate) struct Spares(ForkSafeMutex<Vec<Buffer>>);
 
 impl Spares {
     pub(crate) fn take(&self, size: usize) -> Result<Buffer> {
-        let idle = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let idle = self.0.lock_or_start_afresh().pop();
+        if let Some(spare) = idle.filter(|spare| spare.len() >= size) {
+            return Ok(spare);
+        }
+        memory::require_room(size, "the temporary tensors of a run")?;
         // Room to spare costs nothing until it is touched, and growing shapes then seldom move.
-        idle.filter(|spare| spare.len() >= size).map_or_else(|| Buffer::zeroed(size + size / 4), Ok)
+        let padded = size + size / 4;
+        let has_plenty = memory::require_room(padded.saturating_mul(2), "").is_ok();
+        Buffer::zeroed(if has_plenty { padded } else { size })
     }
 
     pub(crate) fn give_back(&self, buffer: Buffer) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        self.0.lock_or_start_afresh().push(buffer);
     }
 }
 
@@ -86,6 +90,8 @@ impl Runtime {
         let replicas = self.site.local_replicas(plan.replicas)?;
         let output_types =
             || replicas.clone().flat_map(|_| main.parameters_with(Role::Output)).map(|x| &x.ty);
+        let bytes = output_types().map(|ty| ty.bytes()).fold(0, usize::saturating_add);
+        memory::require_room(bytes, "the outputs of a run")?;
         let outputs = output_types().map(|ty| Buffer::zeroed(ty.bytes()));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
         let parameters = replicas.clone().flat_map(|_| &main.parameters);
@@ -93,7 +99,7 @@ impl Runtime {
         let remote = bind_remote(plan, replicas.len(), remote)?;
 
         let frame_size = main.frame_size.next_multiple_of(Buffer::ALIGNMENT);
-        let mut arena = self.arenas.take(frame_size * replicas.len())?;
+        let mut arena = self.arenas.take(frame_size.saturating_mul(replicas.len()))?;
         let (start, count) = (arena.as_mut_ptr(), main.parameters.len());
         let frame = |(local, replica): (usize, usize)| Frame {
             replica,

@@ -84,8 +84,13 @@ pub(super) fn decode(bytes: Bytes) -> Result<ModelProto> {
     if let Some((_, kind, hint)) = LOOKALIKES.iter().find(|(start, ..)| bytes.starts_with(start)) {
         return Err(Error::invalid(format!("not an ONNX model: it is {kind}")).hint(*hint));
     }
+    super::census::require_decodable(&bytes)?;
     let size = bytes.len();
     ModelProto::decode(bytes).map_err(|cause| {
+        // Protobuf's messages nest up to 100 deep, and a subgraph takes three.
+        if cause.to_string().ends_with("recursion limit reached") {
+            return Error::unsupported("the model's subgraphs or types nest more than 31 deep");
+        }
         Error::invalid(format!("not an ONNX model, or a truncated or damaged one: {cause}"))
             .hint(format!("it has {size} bytes; compare that with its source"))
     })

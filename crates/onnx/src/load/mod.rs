@@ -1,6 +1,7 @@
 //! From a file or a message to a [`Model`]: all the work that does not depend on shapes.
 
 mod attributes;
+mod census;
 mod dtypes;
 mod file;
 mod refusals;

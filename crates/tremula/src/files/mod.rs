@@ -74,7 +74,7 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
             Ok(Tensors::from_iter([(name, npy::read(&mut file, size)?)]))
         }
         Format::Npz => npz::read(file),
-        Format::Safetensors => safetensors::read(file),
+        Format::Safetensors => safetensors::read(file, size),
     });
     tensors.map_err(|error| error.in_file(path.display()))
 }

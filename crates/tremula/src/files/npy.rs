@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use tremula_base::{Buffer, DType, Error, Layout, Result, Shape, Tensor, Type, ensure};
+use tremula_base::{Buffer, DType, Error, Layout, Result, Shape, Tensor, Type, ensure, memory};
 
 use super::unreadable;
 
@@ -21,6 +21,7 @@ struct Header {
 pub(super) fn read(reader: &mut impl Read, size: u64) -> Result<Tensor> {
     let Header { ty, is_big_endian, is_column_major } = parse_header(&read_header(reader)?)?;
     ensure!(ty.bytes() as u64 <= size, "the file is truncated: {size} bytes cannot hold a {ty}");
+    memory::require_room(ty.bytes(), format_args!("a {ty} array"))?;
     let mut data = Buffer::zeroed(ty.bytes())?;
     reader.read_exact(&mut data).map_err(unreadable)?;
     if is_big_endian {

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Map, json};
-use tremula_base::{DType, Error, Result, Tensor};
+use tremula_base::{Buffer, DType, Error, Result, Tensor};
 
 use super::unreadable;
 use crate::Tensors;
@@ -35,9 +35,10 @@ fn stored_type(dtype: DType) -> Dtype {
     }
 }
 
-pub(super) fn read(mut file: File) -> Result<Tensors> {
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes).map_err(unreadable)?;
+/// Reads a file of `size` bytes.
+pub(super) fn read(mut file: File, size: u64) -> Result<Tensors> {
+    let mut bytes = Buffer::zeroed(size as usize)?;
+    file.read_exact(&mut bytes).map_err(unreadable)?;
     Ok(parse(&bytes)?.0)
 }
 
