@@ -3,7 +3,9 @@
 import io
 import os
 import pickle
+import pickletools
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,6 +22,19 @@ from .poptorch_core import Error
 
 _FORMAT, _VERSION = "tremula.poptorch", 1
 
+# What a pickle of plain data is made of. None of these imports or calls anything.
+_PLAIN_OPCODES = """
+    PROTO FRAME STOP MARK MEMOIZE BINGET NONE BININT BININT1 BININT2 LONG1 SHORT_BINUNICODE
+    SHORT_BINBYTES BINBYTES BINBYTES8 EMPTY_LIST APPEND APPENDS EMPTY_DICT SETITEMS
+""".split()  # noqa: SIM905
+
+_FIELDS: dict[str, Any] = {
+    "recorded": bytes,
+    "micro_batches": int,
+    "owners": bytes | None,
+    "random_state": list | None,
+}
+
 Owners: TypeAlias = tuple[torch.nn.Module, Options, torch.optim.Optimizer | None]
 
 
@@ -31,6 +46,35 @@ def _pickled(contents: Any) -> bytes:
 
 def _unpickled(contents: bytes) -> Any:
     return torch.load(io.BytesIO(contents), weights_only=False)
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    """PyTorch does not check its archives' own checksums, so it would load damaged weights."""
+    checksum = 0
+    for part in (contents[name] for name in _FIELDS):
+        checksum = zlib.crc32(part if isinstance(part, bytes) else repr(part).encode(), checksum)
+    return checksum
+
+
+def _envelope(data: bytes) -> dict[str, Any]:
+    """The dictionary of plain data that a file holds, or an empty one. This runs no code."""
+    try:
+        is_plain = all(opcode.name in _PLAIN_OPCODES for opcode, _, _ in pickletools.genops(data))
+        contents = pickle.loads(data) if is_plain else None
+    except Exception:
+        return {}
+    return contents if isinstance(contents, dict) else {}
+
+
+def _is_whole(contents: dict[str, Any]) -> bool:
+    """Files of the first release have no checksum."""
+    if set(contents) - {"checksum"} != {"format", "version", *_FIELDS}:
+        return False
+    if not all(isinstance(contents[name], kind) for name, kind in _FIELDS.items()):
+        return False
+    if not all(isinstance(word, int) for word in contents["random_state"] or []):
+        return False
+    return "checksum" not in contents or contents["checksum"] == _checksum(contents)
 
 
 def write(
@@ -51,6 +95,7 @@ def write(
         "owners": owners and _pickled((owners, state)),
         "random_state": random_state,
     }
+    contents["checksum"] = _checksum(contents)
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
@@ -68,15 +113,12 @@ class Exported:
     """A file that `write` made."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        with open(path, "rb") as file:
-            try:
-                contents = pickle.load(file)
-            except Exception:
-                contents = None
-        if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
-            raise Error(f"{path} is not an executable that Tremula exported, or it is damaged")
-        if contents["version"] > _VERSION:
+        contents = _envelope(Path(path).read_bytes())
+        version = contents.get("version") if contents.get("format") == _FORMAT else None
+        if isinstance(version, int) and version > _VERSION:
             raise Error(f"{path} was exported by a later release of Tremula")
+        if version != _VERSION or not _is_whole(contents):
+            raise Error(f"{path} is not an executable that Tremula exported, or it is damaged")
         self._path, self._contents = path, contents
         self.random_state: list[int] | None = contents["random_state"]
 

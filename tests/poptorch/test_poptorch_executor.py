@@ -1,5 +1,6 @@
 """Executors: the layout of batches, output modes, weights, the life cycle and exported files."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -15,6 +16,7 @@ from torch_models import Function, Regression, assert_same_weights, eager_step, 
 import poptorch
 from poptorch import OutputMode
 from poptorch._device import Device
+from poptorch._export import Exported
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
 
@@ -252,6 +254,30 @@ def test_an_executable_without_its_model(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(poptorch.Error, match="damaged"):
         poptorch.load(path)
+
+
+def test_no_damage_to_an_executable_goes_unnoticed(tmp_path):
+    path = tmp_path / "step"
+    poptorch.inferenceModel(nn.ReLU()).compileAndExport(path, X, export_model=False)
+    whole, expected = path.read_bytes(), Exported(path)._contents
+    for index, byte in enumerate(whole):
+        for damaged in [whole[:index], whole[:index] + bytes([byte ^ 1]) + whole[index + 1 :]]:
+            path.unlink()
+            path.write_bytes(damaged)
+            # A few bytes, such as the length of a frame, have no bearing on the contents.
+            with contextlib.suppress(poptorch.Error):
+                assert Exported(path)._contents == expected
+
+
+def test_a_foreign_pickle_is_refused_without_being_run(tmp_path):
+    class Foreign:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / "step").write_bytes(pickle.dumps(Foreign(), protocol=4))
+    with pytest.raises(poptorch.Error, match="not an executable"):
+        poptorch.load(tmp_path / "step")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_the_random_state_can_be_set():
