@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from small_models import declare, identity, make_model
+from training_models import linear, rows, snapshot, trainer
 
 import tremula
 
@@ -104,3 +105,34 @@ def test_outputs_are_the_callers_own():
     del session
     gc.collect()
     np.testing.assert_array_equal([first - 1, second, x], [GRID] * 3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: np.repeat(x, 2, axis=0)[::2],
+        np.asfortranarray,
+        lambda x: x.astype(x.dtype.newbyteorder(">")),
+        lambda x: np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
+        lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+        np.ndarray.tolist,
+    ],
+    ids=["strided", "fortran", "big-endian", "read-only", "unaligned", "list"],
+)
+@pytest.mark.parametrize("loss", [tremula.CrossEntropy("logits"), tremula.MSE("logits", "labels")])
+def test_a_trainer_takes_every_form_of_batch_and_weights(form, loss):
+    batch = rows(6)
+    if isinstance(loss, tremula.MSE):
+        batch["labels"] = batch["x"][:, :3] / 3
+
+    def trained(form):
+        def formed(arrays):
+            return {name: form(array) for name, array in arrays.items()}
+
+        own = trainer(linear(), loss=loss)
+        own.set_weights(formed({name: -x for name, x in own.weights().items()}))
+        losses = own.step(formed(batch)), own.evaluate(formed(batch))
+        own.set_optimizer_state(formed({"fc.weight/exp_avg": GRID[:3, :4] / 7}))
+        return losses, own.predict(formed({"x": batch["x"]}))["logits"].tobytes(), snapshot(own)
+
+    assert trained(form) == trained(np.ascontiguousarray)

@@ -1,13 +1,20 @@
 """The command reads what NumPy and safetensors write, and they read what it writes."""
 
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from safetensors.numpy import load_file, save_file
 from small_models import command, declare, identity, make_model, refusal, save, sum_and_difference
+from training_models import linear, rows, trainer
+
+import tremula
 
 CUBE = np.arange(24).reshape(2, 3, 4)
 INTEGERS = [f"{sign}int{bits}" for sign in ["", "u"] for bits in [8, 16, 32, 64]]
@@ -54,6 +61,45 @@ def test_npz(savez):
     savez("in.npz", **ARRAYS, **LAYOUTS)
     copy_all(ARRAYS | LAYOUTS, "in.npz", "out.NPZ")
     assert_copied(ARRAYS | LAYOUTS, dict(np.load("out.NPZ")))
+
+
+def test_an_archive_with_the_records_of_one_above_four_gibibytes(monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
+    np.savez_compressed("in.npz", **LAYOUTS)
+    assert b"PK\x06\x06" in Path("in.npz").read_bytes()
+    copy_all(LAYOUTS, "in.npz", "out.npz")
+    assert_copied(LAYOUTS, dict(np.load("out.npz")))
+
+
+def test_an_archive_that_was_written_to_a_pipe():
+    """Its sizes follow each array, since the writer could not go back."""
+    script = "import numpy, sys; numpy.savez(sys.stdout.buffer, x=numpy.arange(3))"
+    Path("in.npz").write_bytes(subprocess.check_output([sys.executable, "-c", script]))
+    copy_all({"x": np.arange(3)}, "in.npz", "out.npz")
+    assert_copied({"x": np.arange(3)}, dict(np.load("out.npz")))
+
+
+@pytest.mark.parametrize("name", ["mes données = 1", "Zo\u0308e\u0301 (2) 名前", "caf\udce9"])
+def test_every_path_may_have_spaces_and_accents(name):
+    """The last name is in Latin-1, and so is no Unicode."""
+    Path(name).mkdir()
+    model, data, checkpoint, tuned, outputs, cache = (
+        Path(name, name + suffix)
+        for suffix in [".onnx", ".npz", ".safetensors", " 2.onnx", " 2.npz", " cache"]
+    )
+    onnx.save(
+        linear(), "plain.onnx", save_as_external_data=True, location="poids é", size_threshold=0
+    )
+    Path("plain.onnx").rename(model)
+    Path("poids é").rename(model.with_name("poids é"))
+    np.savez(data, **rows(8))
+    files = ["--data", data, "--checkpoint", checkpoint, "--export", tuned, "--cache-dir", cache]
+    command("train", model, *files)
+    command("run", tuned, "--input", f"x={data}", "--output", outputs, "--cache-dir", cache)
+    resumed = trainer(model, tremula.AdamW(1e-3), cache_dir=cache)
+    resumed.load_checkpoint(checkpoint)
+    expected = resumed.predict({"x": rows(8)["x"]})["logits"]
+    np.testing.assert_allclose(np.load(outputs)["logits"], expected, rtol=1e-6, atol=1e-6)
 
 
 def test_safetensors():

@@ -1,5 +1,6 @@
 """Inputs that are not arrays yet. Lists and Python's numbers have no element type of their own."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ def to_array(name: str, value: Any, dtype: np.dtype[Any] | None) -> NDArray[Any]
     if dtype.kind not in _EXACT_KINDS:
         return array.astype(dtype)
     return _to_integers(name, value, dtype)
+
+
+def typed_like(
+    values: Mapping[str, Any], present: Mapping[str, NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    """Converts each value, to the element type of the `present` array of its name if need be."""
+    dtypes = {name: array.dtype for name, array in present.items()}
+    return {name: to_array(name, value, dtypes.get(name)) for name, value in values.items()}
 
 
 def _to_integers(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

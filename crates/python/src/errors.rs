@@ -16,6 +16,12 @@ pub fn to_exception(error: tremula::Error) -> PyErr {
     Error::new_err(error.to_string().split('\n').map(printable).collect::<Vec<_>>().join("\n"))
 }
 
+/// The error for an object that a thread was using when the process was forked.
+pub fn lost_in_fork(object: &str) -> tremula::Error {
+    tremula::Error::input(format!("another thread was using the {object} when the process forked"))
+        .hint(format!("fork between calls, or make a new {object} in the child"))
+}
+
 /// Lets `?` raise `tremula.Error`.
 pub trait OrRaise<T> {
     /// The value, or else the error as an exception.

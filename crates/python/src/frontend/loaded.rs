@@ -2,17 +2,19 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
-use std::sync::{Mutex, TryLockError};
 
 use pyo3::prelude::*;
 use tremula::frontend::{self, Sections};
 use tremula::internal::runtime::HostArrays;
 use tremula::internal::{Event, ir};
+use tremula_base::ForkSafeMutex;
 
 use super::callbacks::{Callbacks, IN_CALLBACK};
-use super::convert::{locked, message, popart_runtime_error, raising, to_tensor};
+use super::convert::{message, popart_runtime_error, raising, to_tensor};
 use super::settings::Settings;
 use crate::arrays::{Array, WritableArray};
+use crate::errors::lost_in_fork;
+use crate::signals::{interruptible, until_pressed};
 
 /// A finished program.
 #[pyclass(frozen, module = "popart._native")]
@@ -33,7 +35,7 @@ type Connections<'py> = Vec<(usize, Bound<'py, PyAny>)>;
 
 /// See [`frontend::Loaded`]. The lock is taken only while the GIL is released.
 #[pyclass(frozen, module = "popart._native")]
-pub struct Loaded(pub(super) Mutex<frontend::Loaded>);
+pub struct Loaded(ForkSafeMutex<frontend::Loaded>);
 
 #[pymethods]
 impl Loaded {
@@ -45,7 +47,7 @@ impl Loaded {
         settings: Settings,
         observer: Py<PyAny>,
     ) -> PyResult<Self> {
-        py.detach(|| {
+        interruptible(py, || {
             let (settings, told) = (settings.convert()?, RefCell::new(Ok(())));
             let tell = |event| {
                 let is_cached = event == Event::LoadedFromCache;
@@ -56,8 +58,8 @@ impl Loaded {
                 Source::Program(x) => frontend::Loaded::new(x.get().0.clone(), &settings, &tell),
                 Source::Step(x) => frontend::Loaded::for_step(&x.get().0, &settings, &tell),
             })?;
-            told.into_inner().map(|()| Self(Mutex::new(loaded)))
-        })
+            told.into_inner().map(|()| Self(ForkSafeMutex::new(loaded)))
+        })?
     }
 
     fn local_replicas(&self, py: Python<'_>) -> PyResult<usize> {
@@ -152,7 +154,9 @@ impl Loaded {
             // SAFETY: no two outputs overlap, and an input that overlaps one has been copied.
             host.connect_output(*stream, unsafe { sink.as_bytes_mut() });
         }
-        self.with(py, |loaded| loaded.run(&mut host))
+        // A run that is stopped leaves its variables partly updated, so the user has to insist.
+        let outcome = until_pressed(py, 2, || self.when_free(|loaded| loaded.run(&mut host)))?;
+        outcome.map_err(runtime_error)
     }
 
     /// See [`Callbacks`], and [`frontend::Loaded::run_ahead`] for `loads`.
@@ -192,14 +196,19 @@ impl Loaded {
         py: Python<'_>,
         work: impl FnOnce(&mut frontend::Loaded) -> tremula::Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = py.detach(|| {
-            // A callback that used its own session would wait for itself.
-            if IN_CALLBACK.get() && matches!(self.0.try_lock(), Err(TryLockError::WouldBlock)) {
-                return Err(tremula::Error::input("a session cannot be used while it calls back"));
-            }
-            work(&mut locked(&self.0))
-        });
-        outcome.map_err(|error| popart_runtime_error::new_err(message(&error)))
+        py.detach(|| self.when_free(work)).map_err(runtime_error)
+    }
+
+    /// Waits for the lock, so the GIL must have been released.
+    pub(super) fn when_free<T>(
+        &self,
+        work: impl FnOnce(&mut frontend::Loaded) -> tremula::Result<T>,
+    ) -> tremula::Result<T> {
+        // A callback that used its own session would wait for itself.
+        if IN_CALLBACK.get() && self.0.is_held() {
+            return Err(tremula::Error::input("a session cannot be used while it calls back"));
+        }
+        work(&mut *self.0.lock_unless_orphaned().ok_or_else(|| lost_in_fork("session"))?)
     }
 
     fn fill(
@@ -212,6 +221,10 @@ impl Loaded {
         let bytes = unsafe { array.as_bytes_mut() };
         self.with(into.py(), |loaded| work(loaded, bytes))
     }
+}
+
+fn runtime_error(error: tremula::Error) -> PyErr {
+    popart_runtime_error::new_err(message(&error))
 }
 
 fn overlap(a: &Array, b: &Array) -> bool {

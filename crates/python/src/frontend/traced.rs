@@ -127,7 +127,7 @@ impl TracedStep {
                 is_interrupted: false,
             })
         };
-        py.detach(|| catch_panic(compile)).or_raise()
+        crate::signals::interruptible(py, || catch_panic(compile))?.or_raise()
     }
 
     fn variables(&mut self) -> Vec<(String, &'static str, bool, bool)> {

@@ -6,7 +6,7 @@ use tremula::frontend::graphs::{self, Fp8};
 use tremula::{DType, Error, Result, Tensor};
 use tremula_base::Scalar;
 
-use super::convert::{locked, raising, to_tensor};
+use super::convert::{raising, to_tensor};
 use super::loaded::Loaded;
 use crate::arrays::{Array, WritableArray, to_array};
 
@@ -36,7 +36,7 @@ impl Variables {
 
     #[staticmethod]
     fn run_entry(py: Python<'_>, main: &Loaded, entry: &Loaded) -> PyResult<()> {
-        main.with(py, |main| graphs::Variables::run_entry(main, &mut locked(&entry.0)))
+        main.with(py, |main| entry.when_free(|entry| graphs::Variables::run_entry(main, entry)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug};
 use std::sync::{Arc, OnceLock};
 
-use tremula_base::{Digest, Error, Result, Tensor, TensorRef, Type};
+use tremula_base::{Digest, Error, Result, Tensor, TensorRef, Type, interrupt};
 use tremula_onnx::write::Template;
 use tremula_runtime::{Bindings, Executable};
 use tremula_train::{AutomaticScaling, Kind, Variable};
@@ -255,7 +255,8 @@ impl Trainer {
         let extras: Vec<_> =
             counted.map(divisor).transpose()?.into_iter().chain([numbers]).collect();
         self.store.back_up();
-        let outputs = job.after_exchanges(self.run(&plan, batch, &extras));
+        // A step that stopped part of the way would have updated some weights and not others.
+        let outputs = job.after_exchanges(interrupt::shielded(|| self.run(&plan, batch, &extras)));
         let loss = outputs.and_then(|outputs| self.loss_if_sound(&plan, &outputs));
         match loss {
             Ok(_) => self.steps += 1,
