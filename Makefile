@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 RUST_SOURCES := $(wildcard Cargo.toml Cargo.lock .cargo/config.toml) $(shell find crates)
 EXTENSION := python/tremula/_core.abi3.so
 
-.PHONY: demo build test test-full bench lint
+.PHONY: demo build test test-full test-install fuzz bench lint
 # Two pip processes must not write to one environment, and benchmarks need a quiet machine.
 .NOTPARALLEL:
 
@@ -29,6 +29,13 @@ test: build $(STAMPS)/test
 test-full: test $(STAMPS)/full
 	$(BIN)/python -m pytest tests/full
 
+test-install: $(STAMPS)/test
+	$(BIN)/python -m pytest tests/install
+
+# For example: make fuzz FUZZ="--seconds 60 onnx"
+fuzz: build $(STAMPS)/test
+	$(BIN)/python fuzz/run.py $(FUZZ)
+
 bench: build $(STAMPS)/full
 	$(BIN)/python -m benchmarks.speed --chart target/speed.svg
 	$(BIN)/python -m benchmarks.growth
@@ -41,6 +48,7 @@ bench: build $(STAMPS)/full
 
 lint: $(STAMPS)/lint
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/main.rs
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --workspace --all-targets -- -D warnings
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,48 @@
+//! What counts as a finding. One input is kept for each kind, and the search goes on.
+//!
+//! libFuzzer itself reports crashes, hangs and excess memory, which end the process.
+
+use std::panic;
+use std::sync::Mutex;
+
+use tremula::internal::ir::{Digest, interrupt};
+use tremula::{ErrorKind, Result};
+
+use crate::{TARGET, path_of, save};
+
+/// A valid program may ask for years of work, so an input is stopped as by Ctrl-C after about a
+/// second. One that does not stop then is a hang.
+const REQUESTS_TO_STOP: u32 = 5;
+
+/// The place and the message of the first panic since this was last taken.
+static PANIC: Mutex<Option<(String, String)>> = Mutex::new(None);
+
+/// Sees every panic, including those that the product turns into errors.
+pub fn note_panics() {
+    panic::set_hook(Box::new(|panic| {
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        let trace = std::backtrace::Backtrace::capture();
+        PANIC.lock().unwrap().get_or_insert((place, format!("{panic}\n{trace}")));
+    }));
+}
+
+pub fn judge(data: &[u8], read: fn(&[u8]) -> Result<()>) {
+    let attempt = || panic::catch_unwind(|| read(data));
+    let (outcome, _) = interrupt::watching(|| true, REQUESTS_TO_STOP, attempt);
+    let error = outcome.ok().and_then(Result::err);
+    if let Some((place, message)) = PANIC.lock().unwrap().take() {
+        record(&place, &message, data);
+    } else if let Some(error) = error.as_ref().filter(|x| x.kind() == ErrorKind::Internal) {
+        record(&error.message().replace(char::is_numeric, ""), &error.to_string(), data);
+    } else if error.is_some_and(|error| error.message().contains("interrupted")) {
+        save("interrupted", TARGET.name, &Digest::of_bytes(data).to_string(), data);
+    }
+}
+
+fn record(kind: &str, message: &str, data: &[u8]) {
+    let name: String = kind.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let name = &name[name.len().saturating_sub(60)..];
+    if !path_of("findings", TARGET.name, name).exists() {
+        eprintln!("finding {}: {message}", save("findings", TARGET.name, name, data).display());
+    }
+}
