@@ -3,6 +3,7 @@
 //! This crate is internal and has no stable interface. Depend on `tremula`.
 
 mod buffer;
+mod byte_scale;
 mod code;
 mod digest;
 mod dtype;
@@ -18,11 +19,13 @@ pub mod rounding;
 mod scalar;
 pub mod sizes;
 mod tensor;
+pub mod tiny;
 mod trap;
 mod types;
 mod window;
 
 pub use buffer::Buffer;
+pub use byte_scale::ByteScale;
 pub use code::CodeLocation;
 pub use digest::{Digest, Digester};
 pub use dtype::{DType, Element};

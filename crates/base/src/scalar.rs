@@ -8,7 +8,7 @@ use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::DType;
+use crate::{DType, tiny};
 
 /// A float that compares and hashes by its bits, for use in attributes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -61,13 +61,14 @@ impl Scalar {
             DType::BF16 => read!(Float, bf16),
             DType::F32 => read!(Float, f32),
             DType::F64 => read!(Float, f64),
+            _ => tiny::decode(dtype, bytes[0]),
         }
     }
 
     /// Stores the number in `bytes` as one element of `dtype`. This defines conversion.
     ///
     /// Integers wrap. A float becomes an integer by truncating to 64 bits with saturation (NaN
-    /// gives 0), then wrapping. Narrow floats are reached through float32.
+    /// gives 0), then wrapping. Narrow floats and tiny types are reached through float32.
     #[inline]
     pub fn write(self, dtype: DType, bytes: &mut [u8]) {
         macro_rules! write {
@@ -94,6 +95,7 @@ impl Scalar {
             DType::BF16 => write!(bf16::from_f32(single())),
             DType::F32 => write!(single()),
             DType::F64 => write!(self.to_f64()),
+            _ => bytes[0] = tiny::encode(dtype, single().into()),
         }
     }
 
@@ -312,6 +314,7 @@ impl Binary {
     /// Whether the function is defined on `dtype`.
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
+            _ if dtype.is_tiny() => false,
             Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem | Self::Pow => {
                 dtype != DType::Bool
             }

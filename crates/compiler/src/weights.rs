@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tremula_ir::{Buffer, Digest, Layout, Literal, Result, Shape};
 use tremula_kernels::{
-    Context, Target, TileSize, copy_strided, pack_matrices, packed_count, transform_filters,
+    Context, Target, TileSize, copy_strided, pack_bytes, pack_matrices, packed_byte_count,
+    packed_count, transform_filters,
 };
 
 /// Up to this many elements, a constant costs a plan little, and may be computed at once.
@@ -39,6 +40,8 @@ pub(crate) enum Form {
     Arranged(Layout),
     /// Those, taken as matrices of the given shape, are packed for products.
     Packed(Layout, Shape),
+    /// Those, an int8 matrix, are packed for products of bytes.
+    PackedBytes(Layout),
     /// Those, which are filters `[3, 3, inputs, outputs]`, are transformed for tiles of that size.
     Winograd(Layout, TileSize),
 }
@@ -57,6 +60,7 @@ impl Weight {
             Form::AsIs => self.literal.ty().count(),
             Form::Arranged(layout) => layout.count(),
             Form::Packed(_, matrices) => packed_count(target, matrices),
+            Form::PackedBytes(layout) => packed_byte_count(&layout.shape),
             Form::Winograd(layout, size) => size.transformed_count(target, &layout.shape),
         };
         count * self.literal.ty().dtype.size()
@@ -65,7 +69,7 @@ impl Weight {
     /// Whether a cache should keep it: it is large, and is not simply what the model's file holds.
     pub fn is_worth_storing(&self) -> bool {
         let bytes = |layout: &Layout| layout.count() * self.literal.ty().dtype.size();
-        matches!(&self.form, Form::Packed(layout, _) | Form::Winograd(layout, _) if bytes(layout) >= MIN_STORED_BYTES)
+        matches!(&self.form, Form::Packed(layout, _) | Form::PackedBytes(layout) | Form::Winograd(layout, _) if bytes(layout) >= MIN_STORED_BYTES)
     }
 
     /// Reads, folds and packs the weight.
@@ -94,6 +98,11 @@ impl Weight {
                 Some(matrices) => packed(tensor.as_bytes(), &matrices)?,
                 None => packed(&arranged(layout)?, &Layout::row_major(matrices))?,
             },
+            Form::PackedBytes(layout) => {
+                let mut data = Buffer::zeroed(self.size(context.target))?;
+                pack_bytes(context, tensor.as_bytes(), layout, &mut data);
+                data
+            }
             Form::Winograd(layout, size) => {
                 let mut data = Buffer::zeroed(self.size(context.target))?;
                 let filters = (bytemuck::cast_slice(tensor.as_bytes()), layout);

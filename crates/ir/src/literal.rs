@@ -50,6 +50,16 @@ impl Literal {
         Self(Arc::new(Contents { ty, digest, depth: 0, source: LiteralSource::Memory(tensor) }))
     }
 
+    /// As [`new`](Self::new), but named by where the elements lie, so they are not read.
+    ///
+    /// The name means nothing once the literal is dropped, so it must not reach a compiler.
+    pub fn by_address(tensor: Tensor) -> Self {
+        let (ty, address) = (tensor.ty().clone(), tensor.as_bytes().as_ptr().addr());
+        let (digest, source) =
+            (Digest::of(&("address", &ty, address)), LiteralSource::Memory(tensor));
+        Self(Arc::new(Contents { ty, digest, depth: 0, source }))
+    }
+
     /// The literal whose little-endian elements lie in `file` from `offset` on.
     ///
     /// They are read once, to be hashed, and not kept.

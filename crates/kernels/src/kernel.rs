@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use tremula_base::{Binary, Result, Rounding, Trap, Window};
 
 use crate::{
-    Attention, Context, ElementProgram, Epilogue, Packing, View, conv, copy, depthwise_gradient,
-    elementwise, gemm, half_product, indexing, matmul, pool_gradient, random, rows, sequential,
-    sliding, trap,
+    Attention, Context, ElementProgram, Epilogue, Packing, View, bytes, conv, copy,
+    depthwise_gradient, elementwise, gemm, half_product, indexing, matmul, pool_gradient, random,
+    rows, sequential, sliding, trap,
 };
 
 /// What to compute. Operands are listed inputs first, and no operand is empty unless stated.
@@ -133,6 +133,12 @@ pub enum Kernel {
     Trap(Trap),
     /// A dense uint32 key, and dense Booleans: whether each random half-word is at least this.
     RandomMask(u16),
+    /// A dense tensor, which may be empty; its dense uint8 form; its step; and its uint8 zero.
+    Quantise,
+    /// See [`ByteProduct`](crate::ByteProduct).
+    ByteProduct(crate::ByteProduct),
+    /// An int8 matrix, and room for [`packed_byte_count`](crate::packed_byte_count) bytes.
+    PackBytes,
 }
 
 impl Kernel {
@@ -143,7 +149,9 @@ impl Kernel {
             Self::Map(_) => "Map",
             Self::Reduce { .. } => "Reduce",
             Self::MatMul { .. } => "MatMul",
-            Self::Pack => "Pack",
+            Self::Pack | Self::PackBytes => "Pack",
+            Self::Quantise => "Quantise",
+            Self::ByteProduct(_) => "ByteProduct",
             Self::Conv { .. } => "Conv",
             Self::Winograd(kernel) => kernel.name(),
             Self::Depthwise { .. } => "Depthwise",
@@ -173,7 +181,7 @@ impl Kernel {
             Self::Map(program) => program.outputs.len(),
             Self::Trap(_) => 0,
             Self::TopK { .. } => 2,
-            Self::AttentionGradient(_) => 3,
+            Self::AttentionGradient(_) | Self::Quantise => 3,
             _ => 1,
         }
     }
@@ -203,6 +211,9 @@ impl Kernel {
                     conv::conv(context, (windows, groups), packing, epilogue, operands);
                 }
                 Self::Pack => gemm::pack_into(context, exactly(operands)),
+                Self::Quantise => bytes::quantise(context, exactly(operands)),
+                Self::ByteProduct(kernel) => kernel.run(context, operands),
+                Self::PackBytes => bytes::pack_into(context, exactly(operands)),
                 Self::Winograd(kernel) => kernel.run(context, operands),
                 Self::Depthwise { windows, epilogue } => {
                     sliding::depthwise(context, windows, epilogue, operands)

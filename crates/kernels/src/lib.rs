@@ -9,6 +9,7 @@
 mod activation;
 mod attention;
 mod attention_gradient;
+mod bytes;
 mod context;
 mod conv;
 mod copy;
@@ -35,6 +36,7 @@ mod winograd;
 
 pub use activation::{Activation, Epilogue};
 pub use attention::Attention;
+pub use bytes::{ByteProduct, pack_bytes, packed_byte_count};
 pub use context::{Context, Serial, Threads};
 pub use copy::{copy_layouts, copy_strided};
 pub use elementwise::{ElementOp, ElementProgram, Instruction, reduce_layouts};

@@ -58,9 +58,16 @@ impl Step {
     }
 
     /// Whether it matters even if nothing reads its outputs.
-    fn has_effect(&self) -> bool {
+    pub fn has_effect(&self) -> bool {
         self.operator.name() == "Abort"
             || self.bodies().any(|body| body.steps.iter().any(Self::has_effect))
+    }
+
+    /// Whether it may need a random key.
+    pub fn is_random(&self) -> bool {
+        const RANDOM: &str = "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike \
+            RandomUniform RandomUniformLike ShapedDropout";
+        self.is(RANDOM) || self.bodies().any(Body::is_random)
     }
 
     pub fn writes(&self) -> impl Iterator<Item = Slot> {
@@ -88,9 +95,7 @@ impl Body {
 
     /// Whether it may need a random key.
     pub fn is_random(&self) -> bool {
-        const RANDOM: &str = "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike \
-            RandomUniform RandomUniformLike ShapedDropout";
-        self.steps.iter().any(|step| step.is(RANDOM) || step.bodies().any(Self::is_random))
+        self.steps.iter().any(Step::is_random)
     }
 
     /// The nodes, in order, that compute `wanted` from the values that are at hand.

@@ -4,7 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tremula_ir::{Builder, Error, Expr, Known, Literal, Origin, Result, Tensor, ValueId, ensure};
+use tremula_ir::{
+    Builder, Error, Expr, Known, Literal, Origin, Result, Tags, Tensor, ValueId, ensure,
+};
 
 use crate::body::{Body, Slot, Step};
 use crate::mode::ModeState;
@@ -28,6 +30,8 @@ pub(crate) enum Value {
     Tensor(ValueId),
     /// A sequence, whose length is known.
     Sequence(Rc<[ValueId]>),
+    /// An optional value that is empty. One that is not is what it holds.
+    Absent,
 }
 
 impl Value {
@@ -46,13 +50,14 @@ impl Value {
             Self::Constant(literal) => Ok(builder.constant(literal.clone())),
             Self::Tensor(value) => Ok(builder.expr(*value)),
             Self::Sequence(_) => Err(Error::invalid("expected a tensor, found a sequence")),
+            Self::Absent => Err(Error::invalid("expected a tensor, found an empty optional")),
         }
     }
 
     /// The values of the graph that it is made of.
     pub fn tensors(&self) -> &[ValueId] {
         match self {
-            Self::Constant(_) => &[],
+            Self::Constant(_) | Self::Absent => &[],
             Self::Tensor(value) => std::slice::from_ref(value),
             Self::Sequence(values) => values,
         }
@@ -96,9 +101,10 @@ pub(crate) enum Knowledge {
 
 /// Computes `tensor` if constants lead to it and all that does is small, so never a weight.
 pub(crate) fn examine(tensor: Expr<'_>) -> Result<Knowledge> {
-    if !is_cheap(tensor) {
-        return Ok(Knowledge::Nothing);
-    }
+    if is_cheap(tensor) { evaluate(tensor) } else { Ok(Knowledge::Nothing) }
+}
+
+fn evaluate(tensor: Expr<'_>) -> Result<Knowledge> {
     Ok(match tensor.builder().known(tensor)? {
         Known::Value(tensor) => Knowledge::Value(tensor),
         Known::GivenInputs(inputs) => Knowledge::GivenInputs(inputs),
@@ -122,12 +128,26 @@ fn is_cheap(tensor: Expr<'_>) -> bool {
     true
 }
 
+/// Runs a subgraph on constant arguments, and gives constants.
+pub(crate) type Runner<'a> = &'a dyn Fn(&Frame<'_>, &Body, Vec<Value>) -> Result<Vec<Value>>;
+
 pub(crate) struct Frame<'a> {
     pub model: &'a Model,
     pub builder: Builder<'a>,
     pub state: ModeState<'a>,
     /// Whether its graph runs only on a condition.
     pub is_branch: bool,
+    /// Whether the import is for a session, which can [cut](crate::staged) the graph where it is
+    /// [blocked](Self::block).
+    pub is_for_session: bool,
+    /// The keys of a session's random ops. Dropout has none there.
+    pub session_keys: ModeState<'a>,
+    /// If there is one, the frame is eager: its inputs are constants, and anything is evaluated.
+    runner: Option<Runner<'a>>,
+    /// Whether subgraphs are imported in line even so.
+    is_probing: Cell<bool>,
+    /// Whether a node, here or in a nested frame, has needed what only a run can tell.
+    is_blocked: Rc<Cell<bool>>,
     values: RefCell<FxHashMap<Slot, Value>>,
     /// The inputs of the graph for want of whose elements the import failed.
     deciding_inputs: RefCell<Vec<usize>>,
@@ -137,9 +157,34 @@ pub(crate) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub fn new(model: &'a Model, builder: Builder<'a>, mode: Mode<'a>) -> Self {
-        let (values, deciding_inputs, imported) = Default::default();
-        let state = ModeState::new(mode);
-        Self { model, builder, state, is_branch: false, values, deciding_inputs, imported }
+        Self {
+            model,
+            builder,
+            state: ModeState::new(mode),
+            is_branch: false,
+            is_for_session: false,
+            session_keys: ModeState::new(Mode::AsWritten),
+            runner: None,
+            is_probing: Cell::default(),
+            is_blocked: Rc::default(),
+            values: RefCell::default(),
+            deciding_inputs: RefCell::default(),
+            imported: Rc::default(),
+        }
+    }
+
+    /// The frame as a session's, whose random ops draw from `key`.
+    pub fn in_session(self, key: Option<Expr<'a>>) -> Self {
+        Self { is_for_session: true, session_keys: ModeState::new(Mode::Inference { key }), ..self }
+    }
+
+    pub fn eager(self, runner: Runner<'a>) -> Self {
+        Self { runner: Some(runner), ..self }
+    }
+
+    /// Whether a call of a subgraph runs it.
+    pub fn is_eager(&self) -> bool {
+        self.runner.is_some() && !self.is_probing.get()
     }
 
     /// A frame for a branch that this one takes at run time, with its key for dropout.
@@ -148,11 +193,42 @@ impl<'a> Frame<'a> {
         'a: 'b,
     {
         let frame = Frame::new(self.model, builder, self.state.mode.with_key(key));
-        Frame { is_branch: true, imported: self.imported.clone(), ..frame }
+        let (imported, is_blocked) = (self.imported.clone(), self.is_blocked.clone());
+        Frame {
+            is_branch: true,
+            is_for_session: self.is_for_session,
+            imported,
+            is_blocked,
+            ..frame
+        }
     }
 
-    pub fn into_deciding_inputs(self) -> Vec<usize> {
-        self.deciding_inputs.into_inner()
+    pub fn deciding_inputs(&self) -> Vec<usize> {
+        self.deciding_inputs.borrow().clone()
+    }
+
+    /// Notes that `error` would not arise if what leads to the current node had been run.
+    pub fn block(&self, error: Error) -> Error {
+        self.is_blocked.set(true);
+        error
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked.get()
+    }
+
+    /// What the node that failed last lacked.
+    pub fn wants(&self) -> (bool, Vec<usize>) {
+        (self.is_blocked(), self.deciding_inputs())
+    }
+
+    pub fn restore(&self, (is_blocked, deciding_inputs): (bool, Vec<usize>)) {
+        self.is_blocked.set(is_blocked);
+        self.deciding_inputs.replace(deciding_inputs);
+    }
+
+    pub fn has(&self, slot: Slot) -> bool {
+        self.values.borrow().contains_key(&slot)
     }
 
     pub fn bind(&self, slot: Slot, value: Value) {
@@ -187,6 +263,10 @@ impl<'a> Frame<'a> {
 
     fn examine_value(&self, value: &Value) -> Result<Knowledge> {
         match value {
+            _ if self.runner.is_some() => match value {
+                Value::Constant(literal) => literal.evaluate().map(Knowledge::Value),
+                _ => evaluate(value.to_tensor(self.builder)?),
+            },
             Value::Constant(literal) if literal.ty().count() <= MAX_EVALUATED => {
                 literal.evaluate().map(Knowledge::Value)
             }
@@ -204,6 +284,16 @@ impl<'a> Frame<'a> {
         self.require_elements(self.examine_value(value)?)
     }
 
+    /// The elements of data that decide a shape. Unlike a size, data is never worth baking.
+    pub fn elements(&self, value: &Value) -> Result<Tensor> {
+        match self.examine_value(value)? {
+            Knowledge::GivenInputs(_) if self.is_for_session => {
+                self.require_elements(Knowledge::Nothing)
+            }
+            knowledge => self.require_elements(knowledge),
+        }
+    }
+
     fn require_elements(&self, knowledge: Knowledge) -> Result<Tensor> {
         match knowledge {
             Knowledge::Value(tensor) => Ok(tensor),
@@ -213,10 +303,12 @@ impl<'a> Frame<'a> {
                 self.deciding_inputs.replace(inputs);
                 Err(elements_needed(names))
             }
-            Knowledge::Nothing => Err(Error::unsupported(
-                "a shape depends on data that the model computes, which is not supported",
-            )
-            .hint("shapes may depend on the shapes of inputs, on constants and on small inputs")),
+            Knowledge::Nothing => Err(self.block(
+                Error::unsupported(
+                    "a shape depends on data that the model computes, so it has no one plan",
+                )
+                .hint("only a session runs such a model, as `tremula run` does"),
+            )),
         }
     }
 
@@ -227,13 +319,17 @@ impl<'a> Frame<'a> {
         let outcome = self.import(&self.model.main, wanted);
         self.builder.owner().set_origin(Origin::default());
         outcome?;
-        wanted.iter().map(|&slot| Ok(self.tensor(slot)?.id())).collect()
+        // Only a model that is run in pieces can give anything but tensors.
+        wanted.iter().map(|&slot| Ok(self.tensor(slot).map_err(|x| self.block(x))?.id())).collect()
     }
 
-    /// Imports a subgraph in line, and returns its outputs. It can be called again.
+    /// Imports a subgraph in line or, if eager, runs it, and returns its outputs.
     pub fn call(&self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
         let (taken, given) = (body.inputs.len(), arguments.len());
         ensure!(taken == given, "a subgraph takes {taken} inputs, but is given {given}");
+        if let Some(run) = self.runner.filter(|_| self.is_eager()) {
+            return run(self, body, arguments);
+        }
         self.count_imported(1 + body.steps.len())?;
         self.values.borrow_mut().extend(body.inputs.iter().copied().zip(arguments));
         let origin = self.builder.owner().origin();
@@ -246,15 +342,28 @@ impl<'a> Frame<'a> {
         results
     }
 
+    /// As [`call`](Self::call), for the types of the outputs alone. Nothing is run.
+    pub fn probe(&self, body: &Body, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let was_probing = self.is_probing.replace(true);
+        let results = self.call(body, arguments);
+        self.is_probing.set(was_probing);
+        results
+    }
+
     /// Imports the nodes of `body` that lead to `wanted`.
     fn import(&self, body: &Body, wanted: &[Slot]) -> Result<()> {
         let outer = self.builder.owner().origin().tags();
-        for step in body.steps_towards(wanted, |slot| self.values.borrow().contains_key(&slot)) {
-            let tags = notes::nested(step.origin.tags(), outer);
-            self.builder.owner().set_origin(step.origin.clone().tagged(tags));
-            self.import_step(step).map_err(|error| error.at(&step.origin))?;
-        }
-        Ok(())
+        let steps = body.steps_towards(wanted, |slot| self.has(slot));
+        steps.into_iter().try_for_each(|step| self.import_step(step, outer))
+    }
+
+    /// Imports one node, which is inside one with the tags `outer`.
+    pub fn import_step(&self, step: &Step, outer: Tags) -> Result<()> {
+        let tags = notes::nested(step.origin.tags(), outer);
+        self.builder.owner().set_origin(step.origin.clone().tagged(tags));
+        // Earlier nodes may have asked for elements, and then done without.
+        self.restore(Default::default());
+        self.add_node(step).map_err(|error| error.at(&step.origin))
     }
 
     fn count_imported(&self, nodes: usize) -> Result<()> {
@@ -265,7 +374,7 @@ impl<'a> Frame<'a> {
         Ok(())
     }
 
-    fn import_step(&self, step: &Step) -> Result<()> {
+    fn add_node(&self, step: &Step) -> Result<()> {
         let mut results = step.operator.import(Node::new(self, step))?.into_iter();
         self.count_imported(1)?;
         let trains = matches!(self.state.mode, Mode::Training { .. });

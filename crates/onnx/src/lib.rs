@@ -3,6 +3,7 @@
 //! [`Model`] does the work that no shape affects, once: it parses, inlines functions, resolves
 //! names, orders nodes and refuses what is not supported. [`Model::specialise`] then builds a
 //! program for given inputs, and [`Model::import`] appends the model to a graph of another program.
+//! A model whose shapes depend on its data is run in [pieces](staged).
 //! Each ONNX op is a short function over the IR's builder, listed in [`operators`].
 //! [`write`](mod@write) edits a model and writes it back.
 //!
@@ -19,9 +20,11 @@ mod model;
 mod node;
 pub mod notes;
 mod ops;
+mod packing;
 pub mod proto;
 mod signature;
 mod specialise;
+pub mod staged;
 mod usage;
 pub mod write;
 

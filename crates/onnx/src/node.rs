@@ -82,6 +82,11 @@ impl<'a> Node<'a> {
         self.frame.known(self.slot(index)?)
     }
 
+    /// The elements of an input that is data, on which the size of a result depends.
+    pub fn elements(self, index: usize) -> Result<Tensor> {
+        self.frame.elements(&self.value(index)?)
+    }
+
     /// The elements of an input, if they follow from constants at little cost.
     pub fn known_if_constant(self, index: usize) -> Result<Option<Tensor>> {
         match self.frame.examine(self.slot(index)?)? {

@@ -6,9 +6,10 @@ use std::fmt::{self, Display};
 use tremula_ir::{DType, Error, Result, TensorRef, Type};
 
 use crate::Model;
+use crate::staged::Datum;
 
 /// An input or an output. It is displayed as its type, such as `int64[batch,sequence]`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Declaration {
     /// The name of the tensor.
     pub name: String,
@@ -18,6 +19,10 @@ pub struct Declaration {
     pub shape: Option<Vec<Dim>>,
     /// Whether this is an input with an initializer, which serves unless it is given.
     pub optional: bool,
+    /// Whether this is a sequence of tensors, each of the type above.
+    pub is_sequence: bool,
+    /// Whether this is of ONNX's optional type, which may be empty.
+    pub may_be_absent: bool,
 }
 
 /// The declared size of one axis.
@@ -55,6 +60,29 @@ impl<'a> Given<'a> {
 }
 
 impl Declaration {
+    /// Whether it is always one tensor.
+    pub fn is_tensor(&self) -> bool {
+        !self.is_sequence && !self.may_be_absent
+    }
+
+    fn mismatch(&self, given: &str) -> Error {
+        Error::input(format!("input {:?} should be {self}, not {given}", self.name))
+    }
+
+    fn check_tensor(&self, given: &Type) -> Result<()> {
+        if self.is_sequence { Err(self.mismatch("a tensor")) } else { self.check(given) }
+    }
+
+    fn check_datum(&self, given: &Datum) -> Result<()> {
+        match given {
+            Datum::Tensor(tensor) => self.check_tensor(tensor.ty()),
+            Datum::Sequence(_) if !self.is_sequence => Err(self.mismatch("a sequence")),
+            Datum::Sequence(items) => items.iter().try_for_each(|item| self.check(item.ty())),
+            Datum::Absent if self.may_be_absent => Ok(()),
+            Datum::Absent => Err(self.mismatch("empty")),
+        }
+    }
+
     /// The type, if all of it is declared and no size is free.
     pub fn fixed_type(&self) -> Option<Type> {
         let fixed = |dim: &Dim| if let Dim::Fixed(size) = *dim { Some(size) } else { None };
@@ -63,9 +91,7 @@ impl Declaration {
     }
 
     fn check(&self, given: &Type) -> Result<()> {
-        let mismatch = |detail: String| {
-            Error::input(format!("input {:?} should be {self}, not {given}: {detail}", self.name))
-        };
+        let mismatch = |detail: String| self.mismatch(&format!("{given}: {detail}"));
         if let Some(dtype) = self.dtype.filter(|&dtype| dtype != given.dtype) {
             return Err(mismatch("the element types differ".to_owned())
                 .hint(format!("convert it to {dtype}, as NumPy's astype(\"{dtype}\") does")));
@@ -90,31 +116,42 @@ impl Model {
     /// Axes with the same symbolic size may differ: exporters often reuse a name by mistake.
     pub fn check_inputs(&self, given: &[Given<'_>]) -> Result<()> {
         let check = || {
-            let declared = self.declarations_of(given)?;
-            self.check_complete(given)?;
-            declared.iter().zip(given).try_for_each(|(declared, given)| declared.check(given.ty))
+            let declared = self.declarations_for(given.iter().map(|given| given.name))?;
+            declared.iter().zip(given).try_for_each(|(x, given)| x.check_tensor(given.ty))
         };
         check().map_err(|error| self.locate(error))
     }
 
-    fn declarations_of(&self, given: &[Given<'_>]) -> Result<Vec<&Declaration>> {
+    /// As [`check_inputs`](Self::check_inputs), for values of any kind.
+    pub(crate) fn check_data(&self, given: &[(&str, Datum)]) -> Result<()> {
+        let declared = self.declarations_for(given.iter().map(|given| given.0))?;
+        declared.iter().zip(given).try_for_each(|(x, (_, datum))| x.check_datum(datum))
+    }
+
+    /// The declaration of each of `names`, which must be all that a run needs.
+    fn declarations_for<'n>(
+        &self,
+        names: impl Iterator<Item = &'n str> + Clone,
+    ) -> Result<Vec<&Declaration>> {
         let by_name: HashMap<_, _> = self.inputs.iter().map(|x| (x.name.as_str(), x)).collect();
-        let find = |given: &Given<'_>| {
-            by_name.get(given.name).copied().ok_or_else(|| {
+        let find = |name: &str| {
+            by_name.get(name).copied().ok_or_else(|| {
                 let required = self.inputs.iter().filter(|input| !input.optional);
-                Error::input(format!("the model has no input called {:?}", given.name))
+                Error::input(format!("the model has no input called {name:?}"))
                     .hint(format!("it takes {}", list(required)))
             })
         };
-        given.iter().map(find).collect()
+        let declared = names.clone().map(find).collect::<Result<_>>()?;
+        self.check_complete(names).map(|()| declared)
     }
 
-    fn check_complete(&self, given: &[Given<'_>]) -> Result<()> {
+    fn check_complete<'n>(&self, mut given: impl Iterator<Item = &'n str>) -> Result<()> {
         let mut names = HashSet::new();
-        if let Some(repeated) = given.iter().find(|given| !names.insert(given.name)) {
-            return Err(Error::input(format!("input {:?} is given twice", repeated.name)));
+        if let Some(repeated) = given.find(|&name| !names.insert(name)) {
+            return Err(Error::input(format!("input {repeated:?} is given twice")));
         }
-        let is_missing = |x: &&Declaration| !x.optional && !names.contains(x.name.as_str());
+        let is_missing =
+            |x: &&Declaration| !x.optional && !x.may_be_absent && !names.contains(x.name.as_str());
         let missing = self.inputs.iter().filter(is_missing);
         match missing.clone().count() {
             0 => Ok(()),
@@ -127,7 +164,7 @@ impl Model {
     pub(crate) fn symbol_conflict(&self, given: &[Given<'_>]) -> Option<String> {
         let mut bound = HashMap::new();
         for (declared, &Given { name, ty, .. }) in
-            self.declarations_of(given).ok()?.iter().zip(given)
+            self.declarations_for(given.iter().map(|given| given.name)).ok()?.iter().zip(given)
         {
             for (dim, &size) in declared.shape.iter().flatten().zip(&ty.shape) {
                 let Dim::Symbolic(symbol) = dim else { continue };
@@ -153,7 +190,9 @@ impl Display for Declaration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims = |dims: &[Dim]| dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(",");
         let shape = self.shape.as_deref().map_or_else(|| "...".to_owned(), dims);
-        write!(f, "{}[{shape}]", self.dtype.map_or("?", DType::name))
+        let optional = if self.may_be_absent { "optional " } else { "" };
+        let sequence = if self.is_sequence { "sequence of " } else { "" };
+        write!(f, "{optional}{sequence}{}[{shape}]", self.dtype.map_or("?", DType::name))
     }
 }
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use numpy::PyUntypedArray;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMapping, PyMemoryView};
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyMapping, PyMemoryView, PyTuple};
+use tremula::internal::onnx::staged::Datum;
 use tremula::{Error, TensorInfo, TensorRef, Tensors};
 
 use crate::arrays::{Array, to_array};
@@ -40,21 +41,55 @@ pub struct NamedArrays(Vec<(String, Array)>);
 impl NamedArrays {
     /// Lists and Python's numbers take the element type that `declared` has for their name.
     pub fn new(mapping: &Bound<'_, PyAny>, declared: &[TensorInfo]) -> PyResult<Self> {
-        let Ok(mapping) = mapping.cast::<PyMapping>() else {
-            return Err(wrong_type("inputs must map names to arrays", mapping));
-        };
-        let convert = |item: Bound<'_, PyAny>| {
-            let (name, value): (String, Bound<'_, PyAny>) = item.extract()?;
-            let array =
-                Array::new(&coerce(&name, value, declared)?, format_args!("input {name:?}"))?;
-            Ok((name, array))
-        };
-        mapping.items()?.iter().map(convert).collect::<PyResult<_>>().map(Self)
+        by_name(mapping, |name, value| to_input(name, value, declared)).map(Self)
     }
 
     pub fn views(&self) -> PyResult<Vec<(&str, TensorRef<'_>)>> {
         self.0.iter().map(|(name, array)| Ok((name.as_str(), array.view()?))).collect()
     }
+}
+
+/// As [`NamedArrays`], with a list for what is declared a sequence, and `None` for an empty value.
+pub struct NamedValues(Vec<(String, Datum<Array>)>);
+
+impl NamedValues {
+    pub fn new(mapping: &Bound<'_, PyAny>, declared: &[TensorInfo]) -> PyResult<Self> {
+        let convert = |name: &str, value: Bound<'_, PyAny>| {
+            let info = declared.iter().find(|input| input.name() == name);
+            let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
+            if value.is_none() && info.is_some_and(TensorInfo::is_optional) {
+                Ok(Datum::Absent)
+            } else if is_list && info.is_some_and(TensorInfo::is_sequence) {
+                let items = value.try_iter()?.map(|item| to_input(name, item?, declared));
+                items.collect::<PyResult<_>>().map(Datum::Sequence)
+            } else {
+                to_input(name, value, declared).map(Datum::Tensor)
+            }
+        };
+        by_name(mapping, convert).map(Self)
+    }
+
+    pub fn views(&self) -> PyResult<Vec<(&str, Datum<TensorRef<'_>>)>> {
+        self.0.iter().map(|(name, x)| Ok((name.as_str(), x.try_map(Array::view)?))).collect()
+    }
+}
+
+fn by_name<T>(
+    mapping: &Bound<'_, PyAny>,
+    convert: impl Fn(&str, Bound<'_, PyAny>) -> PyResult<T>,
+) -> PyResult<Vec<(String, T)>> {
+    let Ok(mapping) = mapping.cast::<PyMapping>() else {
+        return Err(wrong_type("inputs must map names to arrays", mapping));
+    };
+    let entry = |item: Bound<'_, PyAny>| {
+        let (name, value): (String, Bound<'_, PyAny>) = item.extract()?;
+        convert(&name, value).map(|converted| (name, converted))
+    };
+    mapping.items()?.iter().map(entry).collect()
+}
+
+fn to_input(name: &str, value: Bound<'_, PyAny>, declared: &[TensorInfo]) -> PyResult<Array> {
+    Array::new(&coerce(name, value, declared)?, format_args!("input {name:?}"))
 }
 
 fn coerce<'py>(
@@ -78,6 +113,18 @@ pub fn to_dict(py: Python<'_>, tensors: Tensors) -> PyResult<Bound<'_, PyDict>> 
         arrays.set_item(name, to_array(py, tensor)?)?;
     }
     Ok(arrays)
+}
+
+/// An array, a list of arrays, or `None`.
+pub fn to_python(py: Python<'_>, value: Datum) -> PyResult<Bound<'_, PyAny>> {
+    match value {
+        Datum::Tensor(tensor) => Ok(to_array(py, tensor)?.into_any()),
+        Datum::Sequence(items) => {
+            let arrays = items.into_iter().map(|item| to_array(py, item));
+            Ok(PyList::new(py, arrays.collect::<PyResult<Vec<_>>>()?)?.into_any())
+        }
+        Datum::Absent => Ok(py.None().into_bound(py)),
+    }
 }
 
 pub fn thread_count(threads: i64) -> PyResult<usize> {

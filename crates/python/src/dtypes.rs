@@ -22,21 +22,29 @@ pub fn from_numpy(descriptor: &Bound<'_, PyArrayDescr>) -> Option<DType> {
         (b'f', 2) if descriptor.char() == b'e' => DType::F16,
         (b'f', 4) => DType::F32,
         (b'f', 8) => DType::F64,
-        (_, 2) if descriptor.typeobj().name().is_ok_and(|name| name == "bfloat16") => DType::BF16,
+        (_, 1 | 2) => {
+            let name = descriptor.typeobj().name().ok()?;
+            DType::from_name(name.to_str().ok()?).filter(|&dtype| is_foreign(dtype))?
+        }
         _ => return None,
     })
 }
 
-/// NumPy's type for `dtype`. That of bfloat16 needs the package `ml_dtypes`.
+/// Whether NumPy has the type only by way of the package `ml_dtypes`.
+fn is_foreign(dtype: DType) -> bool {
+    dtype == DType::BF16 || dtype.is_tiny()
+}
+
+/// NumPy's type for `dtype`.
 pub fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
-    const COUNT: usize = DType::ALL.len();
+    const COUNT: usize = DType::ALL.len() + DType::TINY.len();
     static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; COUNT] =
         [const { PyOnceLock::new() }; COUNT];
     let descriptor = DESCRIPTORS[dtype as usize].get_or_try_init(py, || {
-        if dtype == DType::BF16 {
+        if is_foreign(dtype) {
             // Importing it teaches NumPy the name.
             py.import("ml_dtypes").map_err(|_| {
-                let lack = Error::unsupported("NumPy has no bfloat16 type of its own");
+                let lack = Error::unsupported(format!("NumPy has no {dtype} type of its own"));
                 to_exception(lack.hint("pip install ml_dtypes"))
             })?;
         }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use tremula::{Dim, SessionOptions};
 
-use crate::arguments::{ModelSource, NamedArrays, thread_count, to_dict};
+use crate::arguments::{ModelSource, NamedValues, thread_count, to_python};
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::settings::options_of;
@@ -56,10 +56,17 @@ impl Session {
     }
 
     /// Runs the model on `{name: array}`, and returns every output as `{name: array}`.
+    ///
+    /// A sequence is a list of arrays, and an optional value that is empty is `None`.
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
-        let (py, arrays) = (inputs.py(), NamedArrays::new(inputs, self.0.inputs())?);
-        let views = arrays.views()?;
-        to_dict(py, py.detach(|| self.0.run(views)).or_raise()?)
+        let (py, values) = (inputs.py(), NamedValues::new(inputs, self.0.inputs())?);
+        let views = values.views()?;
+        let (results, outputs) =
+            (py.detach(|| self.0.run_values(views)).or_raise()?, PyDict::new(py));
+        for (output, value) in self.0.outputs().iter().zip(results) {
+            outputs.set_item(output.name(), to_python(py, value)?)?;
+        }
+        Ok(outputs)
     }
 
     fn __repr__(&self) -> String {
@@ -91,6 +98,18 @@ impl TensorInfo {
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyArrayDescr>>> {
         self.0.dtype().map(|dtype| dtypes::to_numpy(py, dtype)).transpose()
+    }
+
+    /// Whether it is a sequence of tensors, each of which has the element type and the shape.
+    #[getter]
+    fn is_sequence(&self) -> bool {
+        self.0.is_sequence()
+    }
+
+    /// Whether it is of ONNX's optional type, and so may be `None`.
+    #[getter]
+    fn is_optional(&self) -> bool {
+        self.0.is_optional()
     }
 
     /// For each axis a size, the name of a symbolic size, or `None`. It is `None` for any rank.

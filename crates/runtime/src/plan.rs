@@ -314,7 +314,9 @@ impl Step {
             self.operands[0].layout.count() / last(0) * keys[keys.len() - 2]
         };
         2 * match kernel {
-            Kernel::MatMul { .. } | Kernel::HalfProduct { .. } => outputs * last(0),
+            Kernel::MatMul { .. } | Kernel::HalfProduct { .. } | Kernel::ByteProduct(_) => {
+                outputs * last(0)
+            }
             Kernel::Conv { windows, groups, .. } => outputs * taps(windows) * last(0) / groups,
             // As many as the direct kernel would do, so that rates compare.
             Kernel::Winograd(Winograd::Conv { .. }) => outputs * 9 * last(0),

@@ -47,6 +47,16 @@ impl TensorInfo {
         self.declaration.dtype
     }
 
+    /// Whether it is a sequence of tensors, each of which has the element type and the shape.
+    pub fn is_sequence(&self) -> bool {
+        self.declaration.is_sequence
+    }
+
+    /// Whether it is of ONNX's optional type, and so may be empty.
+    pub fn is_optional(&self) -> bool {
+        self.declaration.may_be_absent
+    }
+
     /// The size of each axis, if the model declares the rank.
     pub fn shape(&self) -> Option<&[Dim]> {
         self.shape.as_deref()

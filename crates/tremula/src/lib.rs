@@ -33,6 +33,7 @@ mod rename;
 mod report;
 mod scaling;
 mod session;
+mod staged;
 mod tensors;
 mod terminal;
 mod train;

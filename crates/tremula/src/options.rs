@@ -171,7 +171,6 @@ impl Options {
     pub(crate) fn check_for_session(&self) -> Result<()> {
         let default = Self::default();
         let changed = [
-            ("seed", self.seed != default.seed),
             ("accumulation", self.accumulation != default.accumulation),
             ("loss_scale", self.loss_scale != default.loss_scale),
             ("stochastic_rounding", self.numerics.stochastic_rounding),

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use tremula_base::{Result, TensorRef};
 use tremula_compiler::convert_precision;
+use tremula_ir::Program;
+use tremula_onnx::staged::Datum;
 use tremula_onnx::{Declaration, Given, Model, Specialised};
 use tremula_runtime::{Bindings, Executable};
 
@@ -13,6 +15,8 @@ use crate::cache::Cache;
 use crate::engine::{Engine, Event};
 use crate::panics::catch_panic;
 use crate::plans::{Plans, Signature};
+use crate::profile::Recorder;
+use crate::staged::{Staged, flatten, gather};
 use crate::{Options, TensorInfo, Tensors};
 
 /// How to open a [`Session`].
@@ -51,7 +55,7 @@ impl SessionOptions {
         Self { cache_dir: Some(dir.into()), ..self }
     }
 
-    /// Sets the numerics. Options that only a trainer has are refused.
+    /// Sets the numerics, and the seed of random ops. Options that only a trainer has are refused.
     #[must_use]
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
@@ -86,12 +90,14 @@ impl SessionOptions {
 /// An ONNX model that is ready to run. Any number of threads may run it at once.
 ///
 /// A model with fixed shapes is compiled when it is opened. Any other is compiled when it first
-/// meets each set of input shapes, and all its plans share one copy of the weights.
+/// meets each set of input shapes, and all its plans share one copy of the weights. Where a shape
+/// depends on data, the graph is cut and the rest is compiled for the shapes that turn up.
 pub struct Session {
     pub(crate) model: Model,
     pub(crate) engine: Engine,
-    options: Options,
+    pub(crate) options: Options,
     plans: Plans<Executable>,
+    pub(crate) staged: Staged,
     inputs: Vec<TensorInfo>,
     outputs: Vec<TensorInfo>,
 }
@@ -117,30 +123,60 @@ impl Session {
     /// Runs the model on named inputs, in any order, and returns every output.
     ///
     /// Each input is a [`TensorRef`] or a `&Tensor`, and is not copied. A `&Tensors` gives them all.
+    ///
+    /// A sequence `s` is taken and given as the tensors `s[0]`, `s[1]` and so on. An optional value
+    /// that is empty is left out.
     pub fn run<'a, N, T>(&self, inputs: impl IntoIterator<Item = (N, T)>) -> Result<Tensors>
     where
         N: AsRef<str>,
         T: Into<TensorRef<'a>>,
     {
         let inputs: Vec<_> = inputs.into_iter().map(|(name, input)| (name, input.into())).collect();
-        self.run_named(inputs.iter().map(|(name, input)| (name.as_ref(), input.clone())).collect())
+        let inputs = inputs.iter().map(|(name, input)| (name.as_ref(), input.clone())).collect();
+        self.run_named(inputs, None)
     }
 
-    fn run_named(&self, mut inputs: Vec<(&str, TensorRef)>) -> Result<Tensors> {
+    /// As [`run`](Self::run), and adds the timings to `recorder` if there is one.
+    pub(crate) fn run_named(
+        &self,
+        inputs: Vec<(&str, TensorRef)>,
+        recorder: Option<&mut Recorder>,
+    ) -> Result<Tensors> {
+        let outputs = self.run_recorded(gather(&self.model, inputs)?, recorder)?;
+        Ok(flatten(self.outputs.iter().map(TensorInfo::name).zip(outputs)))
+    }
+
+    /// As [`run`](Self::run), on values of any kind. The results follow [`outputs`](Self::outputs).
+    #[doc(hidden)]
+    pub fn run_values(&self, inputs: Vec<(&str, Datum<TensorRef>)>) -> Result<Vec<Datum>> {
+        self.run_recorded(inputs, None)
+    }
+
+    fn run_recorded(
+        &self,
+        mut inputs: Vec<(&str, Datum<TensorRef>)>,
+        recorder: Option<&mut Recorder>,
+    ) -> Result<Vec<Datum>> {
         inputs.sort_by_key(|&(name, _)| name);
-        let given: Vec<_> = inputs.iter().map(|(name, input)| Given::tensor(name, input)).collect();
-        let executable = self.executable_for(&given, &|_| {})?;
-        let inputs: Vec<_> = inputs.into_iter().map(|(_, input)| input).collect();
+        let given = inputs.iter().map(|(name, input)| match input {
+            Datum::Tensor(tensor) => Some(Given::tensor(name, tensor)),
+            Datum::Sequence(_) | Datum::Absent => None,
+        });
+        let whole = given.collect::<Option<Vec<_>>>().map(|given| self.whole_plan(&given));
+        let Some(executable) = whole.transpose()?.flatten() else {
+            return self.run_in_pieces(&inputs, recorder);
+        };
+        let inputs: Vec<_> = inputs.iter().flat_map(|(_, x)| x.tensors()).cloned().collect();
         let bindings = Bindings { inputs: &inputs, ..Bindings::default() };
-        let outputs =
-            self.engine.run(&executable, bindings).map_err(|error| self.model.locate(error))?;
-        Ok(self.outputs.iter().map(TensorInfo::name).zip(outputs).collect())
+        let outputs = self.engine.run_recorded(&executable, bindings, recorder);
+        Ok(outputs.map_err(|x| self.model.locate(x))?.into_iter().map(Datum::Tensor).collect())
     }
 
     pub(crate) fn uncompiled(model: Model, engine: Engine) -> Self {
         let inputs = required_inputs(&model).map(TensorInfo::new).collect();
         let outputs = model.outputs().iter().map(TensorInfo::new).collect();
-        Self { model, engine, options: Options::new(), plans: Plans::default(), inputs, outputs }
+        let (options, plans, staged) = (Options::new(), Plans::default(), Staged::new(&model));
+        Self { model, engine, options, plans, staged, inputs, outputs }
     }
 
     fn compile_if_static(&self) -> Result<()> {
@@ -148,27 +184,54 @@ impl Session {
         let Some(mut types) = types.collect::<Option<Vec<_>>>() else { return Ok(()) };
         types.sort_by_key(|&(name, _)| name);
         let given: Vec<_> = types.iter().map(|(name, ty)| Given::of_type(name, ty)).collect();
-        match self.executable_for(&given, &|_| {}) {
+        match self.whole_plan(&given) {
             Err(error) if needs_elements(&error) => Ok(()),
             outcome => outcome.map(drop),
         }
     }
 
-    /// The plan for `given`, which must be sorted by name so that a signature has only one.
+    /// The plan for `given`, unless the model is run in pieces.
+    ///
+    /// The inputs must be sorted by name, so that a signature has only one plan.
+    fn whole_plan(&self, given: &[Given]) -> Result<Option<Arc<Executable>>> {
+        let known = self.plans.find(given);
+        if known.is_some() || self.staged.is_needed() {
+            return Ok(known);
+        }
+        let Some(specialised) = catch_panic(|| self.model.specialise_if_static(given))? else {
+            self.staged.set_needed();
+            return Ok(None);
+        };
+        self.add_plan(specialised, given, &|_| {}).map(Some)
+    }
+
+    /// The one plan for `given`, which must be sorted by name, or why there is none.
     pub(crate) fn executable_for(
         &self,
         given: &[Given],
         observer: &dyn Fn(Event),
     ) -> Result<Arc<Executable>> {
-        if let Some(executable) = self.plans.find(given) {
-            return Ok(executable);
+        match self.plans.find(given) {
+            Some(executable) => Ok(executable),
+            None => self.add_plan(catch_panic(|| self.model.specialise(given))?, given, observer),
         }
-        let Specialised { program, baked_inputs } = catch_panic(|| self.model.specialise(given))?;
-        let program = catch_panic(|| convert_precision(program, self.options.precision))?;
-        let compiled = self.engine.compile(program, &self.options.for_compiler(), &[], observer);
-        let executable = Arc::new(compiled.map_err(|error| self.model.locate(error))?);
+    }
+
+    fn add_plan(
+        &self,
+        Specialised { program, baked_inputs }: Specialised,
+        given: &[Given],
+        observer: &dyn Fn(Event),
+    ) -> Result<Arc<Executable>> {
+        let executable = Arc::new(self.compile(program, observer)?);
         self.plans.insert(Signature::new(given, &baked_inputs), executable.clone());
         Ok(executable)
+    }
+
+    pub(crate) fn compile(&self, program: Program, observer: &dyn Fn(Event)) -> Result<Executable> {
+        let program = catch_panic(|| convert_precision(program, self.options.precision))?;
+        let compiled = self.engine.compile(program, &self.options.for_compiler(), &[], observer);
+        compiled.map_err(|error| self.model.locate(error))
     }
 }
 

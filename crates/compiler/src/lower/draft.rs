@@ -167,13 +167,18 @@ impl<'a, 's> Draft<'a, 's> {
         }
     }
 
+    /// Adds steps that only prepare an operand of the ops being lowered, under the name `op`.
+    pub(super) fn aside<T>(&mut self, op: &str, add_steps: impl FnOnce(&mut Self) -> T) -> T {
+        let origin = self.parts.first().map_or_else(Origin::default, |part| part.origin.clone());
+        let parts = std::mem::replace(&mut self.parts, vec![Part { op: op.to_owned(), origin }]);
+        let result = add_steps(self);
+        self.parts = parts;
+        result
+    }
+
     /// Copies only because a step needs its operand elsewhere.
     pub(super) fn relocate(&mut self, source: &View, target: &View) {
-        let origin = self.parts.first().map_or_else(Origin::default, |part| part.origin.clone());
-        let parts =
-            std::mem::replace(&mut self.parts, vec![Part { op: "Copy".to_owned(), origin }]);
-        self.copy(source, target);
-        self.parts = parts;
+        self.aside("Copy", |draft| draft.copy(source, target));
     }
 
     /// A dense copy that steps may write to. The memory planner drops it if `view` dies here.

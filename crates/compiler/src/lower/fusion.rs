@@ -6,7 +6,7 @@
 //! group runs at the place of its last node.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tremula_ir::{Binary, Graph, Node, NodeId, Op, Program, Real, Unary, ValueId};
+use tremula_ir::{Binary, DType, Graph, Node, NodeId, Op, Program, Real, Unary, ValueId};
 use tremula_kernels::Activation;
 
 use crate::passes::pattern::{is_vector_along, is_view};
@@ -24,9 +24,11 @@ pub(super) struct Group {
     pub(super) side_results: Vec<ValueId>,
 }
 
-/// `activation(result + bias + residual)`
+/// `activation(result · factor + bias + residual)`
 #[derive(Default)]
 pub(super) struct Tail {
+    /// Like the bias. Only a product of bytes has one, after its conversion to float32.
+    pub(super) factor: Option<ValueId>,
     /// A value of the result's shape that varies only along its columns or channels.
     pub(super) bias: Option<ValueId>,
     /// A value with as many elements as the result.
@@ -52,7 +54,7 @@ pub(super) fn groups(
     };
     // Backwards, so that of two products that are added, the later takes the addition.
     for (index, node) in graph.nodes().iter().enumerate().rev() {
-        if matches!(node.op, Op::MatMul(_) | Op::Conv(_)) {
+        if matches!(node.op, Op::MatMul(_) | Op::Conv(_) | Op::ByteProduct(_)) {
             let group = fuser.follow(NodeId::new(index));
             let last = group.nodes[group.nodes.len() - 1];
             groups[last.index()] = Some(group);
@@ -106,8 +108,17 @@ impl Fuser<'_> {
     /// Adds `next`, which reads `value`, to the tail of `first`, if it fits there.
     fn extend(&self, tail: &mut Tail, first: &Node, value: ValueId, next: &Node) -> Option<()> {
         let other = next.operands.iter().copied().find(|&operand| operand != value);
+        let (is_of_bytes, dtype) =
+            (matches!(first.op, Op::ByteProduct(_)), self.graph.ty(value).dtype);
         match (&next.op, tail.activation) {
-            (Op::Reshape(_), _) if matches!(first.op, Op::MatMul(_)) => {}
+            (Op::Reshape(_), _) if !matches!(first.op, Op::Conv(_)) => {}
+            (Op::Cast(cast), _) if is_of_bytes && cast.to == DType::F32 => {}
+            _ if is_of_bytes && dtype != DType::F32 => return None,
+            (Op::Binary(Binary::Mul), None) if is_of_bytes => {
+                let is_first = tail.factor.or(tail.bias).or(tail.residual).is_none();
+                let fits = is_first && self.is_bias(first, value, self.unbroadcast(other?));
+                tail.factor = Some(other.filter(|_| fits)?);
+            }
             (Op::Binary(Binary::Add), None) if tail.residual.is_none() => {
                 let source = self.unbroadcast(other?);
                 if tail.bias.is_none() && self.is_bias(first, value, source) {

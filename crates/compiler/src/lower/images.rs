@@ -163,12 +163,7 @@ impl Draft<'_, '_> {
         let ty = Type { dtype: x.dtype, shape: sizes.collect() };
         let zero =
             View::of_constant(Tensor::zeros(DType::F32, &[]).expect("a scalar is small").into());
-        let parts = self.parts.clone();
-        self.parts.truncate(1);
-        "Pad".clone_into(&mut self.parts[0].op);
-        let padded = self.pad(&pad, x, &zero, (&ty, &channels_last(ty.rank())));
-        self.parts = parts;
-        padded
+        self.aside("Pad", |draft| draft.pad(&pad, x, &zero, (&ty, &channels_last(ty.rank()))))
     }
 }
 

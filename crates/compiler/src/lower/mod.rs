@@ -16,6 +16,7 @@ mod numerics;
 mod packing;
 mod pipeline;
 mod products;
+mod quantised;
 mod replicas;
 mod rows;
 mod schedule;

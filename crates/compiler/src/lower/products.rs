@@ -62,11 +62,7 @@ impl Draft<'_, '_> {
         if slot.is_none() {
             let count = packed_count(self.shared.target, source.shape());
             let packed = self.allocate_row_major(&Type::new(source.dtype, &[count]));
-            let parts = self.parts.clone();
-            self.parts.truncate(1);
-            "Pack".clone_into(&mut self.parts[0].op);
-            self.kernel(Kernel::Pack, [source, packed.clone()]);
-            self.parts = parts;
+            self.aside("Pack", |draft| draft.kernel(Kernel::Pack, [source, packed.clone()]));
             self.packings.insert(right, Some(packed));
         }
         self.packings[&right].clone()
@@ -88,6 +84,12 @@ impl Draft<'_, '_> {
         }
     }
 
+    /// The dense vector that `value` repeats, which runs along `axis` or else the last.
+    pub(super) fn vector_along(&mut self, value: ValueId, axis: Option<usize>) -> View {
+        let view = self.view(value);
+        self.row_major(&view.permuted(&[axis.unwrap_or(view.layout.rank() - 1)]))
+    }
+
     /// The epilogue for `tail`, and its operands. The bias runs along `channels`, or the last axis.
     pub(super) fn epilogue(
         &mut self,
@@ -95,12 +97,7 @@ impl Draft<'_, '_> {
         result: &View,
         channels: Option<usize>,
     ) -> (Epilogue, Vec<View>) {
-        let mut operands = Vec::new();
-        if let Some(bias) = tail.bias.map(|bias| self.view(bias)) {
-            operands.push(
-                self.row_major(&bias.permuted(&[channels.unwrap_or(bias.layout.rank() - 1)])),
-            );
-        }
+        let mut operands = Vec::from_iter(tail.bias.map(|bias| self.vector_along(bias, channels)));
         if let Some(residual) = tail.residual.map(|residual| self.view(residual)) {
             let residual = self.reshaped(&residual, result.shape());
             operands.push(self.dense(&residual, &result.layout.order()));

@@ -180,6 +180,9 @@ impl Draft<'_, '_> {
             Op::MatMul(_) => {
                 vec![self.matmul(first, &group.tail, &graph.ty(last.results[0]).shape)]
             }
+            Op::ByteProduct(_) => {
+                vec![self.byte_product(first, &group.tail, graph.ty(last.results[0]))]
+            }
             Op::Conv(op) => vec![self.conv(op, first, &group.tail)],
             op if op.is_elementwise() || matches!(op, Op::Reduce(_)) => {
                 self.elementwise(nodes, &defined)
@@ -200,6 +203,7 @@ impl Draft<'_, '_> {
                 Vec::new(),
                 self.graph.ty(node.results[0]).clone(),
             )?),
+            Op::BitCast(op) => View { dtype: op.to, ..source() },
             Op::Transpose(op) => source().permuted(&op.axes),
             Op::Broadcast(op) => source().with(source().layout.broadcast(&op.shape)),
             Op::Slice(op) => source().with(source().layout.sliced(&op.spans)),
@@ -225,6 +229,7 @@ impl Draft<'_, '_> {
             Op::AttentionGradient(op) => return Ok(self.attention(&op.of, &x, &types)),
             Op::PoolGradient(op) => self.pool_gradient(&op.of, &x[0], &x[1]),
             Op::ConvWeightGradient(op) => self.conv_weight_gradient(&op.of, &x[0], &x[1], types[0]),
+            Op::Quantise(_) => return Ok(self.quantise(&x[0], &types)),
             Op::CumSum(op) => self.cumsum(op, &x[0]),
             Op::TopK(op) => return Ok(self.top_k(op, &x[0], &types)),
             Op::RandomBits(_) => self.random(Kernel::RandomBits, &x[0], types[0]),

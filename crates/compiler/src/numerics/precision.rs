@@ -170,6 +170,7 @@ impl<'p> Converter<'p> {
         match op {
             Op::MatMul(_) | Op::Conv(_) | Op::Attention(_) => Treatment::Narrow,
             Op::Collective(_) if any_in(&self.statistics) => Treatment::Statistic,
+            Op::BitCast(_) | Op::Quantise(_) => Treatment::Wide,
             _ if !op.is_pure() => Treatment::Wide,
             _ if has_narrow && self.needs_range(op, floats) => Treatment::Statistic,
             _ if !has_narrow && any_in(&self.statistics) => Treatment::Statistic,

@@ -36,7 +36,7 @@ impl Constants {
         let is_worthwhile = match op {
             Op::MatMul(_) => result.count() * operands[0].shape().last()? <= MAX_PRODUCT_WORK,
             Op::Slice(_) => is_worth_a_weight(result.count(), operands[0].count()),
-            Op::Conv(_) | Op::Pool(_) | Op::Attention(_) => false,
+            Op::Conv(_) | Op::Pool(_) | Op::Attention(_) | Op::ByteProduct(_) => false,
             _ if can_fail || op.is_composite() => is_small,
             Op::Iota(_) | Op::Pad(_) => true,
             // An outer product, such as a causal mask, is cheaper to compute than to keep.

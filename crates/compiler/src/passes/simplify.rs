@@ -229,7 +229,7 @@ fn merge_casts(to: DType, x: Expr<'_>) -> Option<Rewrite<'_>> {
     let (from, through) = (source.dtype(), x.dtype());
     let widens = from.size() < through.size() && from.is_float() == through.is_float();
     let is_exact = from == DType::Bool || (widens && (through.is_signed() || !from.is_signed()));
-    is_exact.then(|| node(Cast { to }, &[source]))?
+    (is_exact && !from.is_tiny() && !through.is_tiny()).then(|| node(Cast { to }, &[source]))?
 }
 
 fn drop_identity<'p>(op: Binary, a: Expr<'p>, b: Expr<'p>) -> Option<Rewrite<'p>> {

@@ -130,6 +130,25 @@ impl Primitive for Cast {
     }
 }
 
+/// The bits of each element, taken as another type of the same size. Booleans come from a cast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct BitCast {
+    /// The element type of the result.
+    pub to: DType,
+}
+
+impl Primitive for BitCast {
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let ([x], to) = (arity(operands)?, self.to);
+        ensure!(to.size() == x.dtype.size() && to != DType::Bool, "cannot take {x} as {to}");
+        one(x.with_dtype(to))
+    }
+
+    fn evaluate(&self, x: &[Tensor], _: &[Type]) -> Result<Vec<Tensor>> {
+        Ok(vec![Tensor::from_bytes(self.to, x[0].shape(), x[0].as_bytes())?])
+    }
+}
+
 /// The shape that NumPy's rules broadcast `a` and `b` to.
 pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
@@ -234,6 +253,11 @@ impl<'p> Expr<'p> {
     /// The elements converted to `to`; `self` if they are of that type.
     pub fn cast(self, to: DType) -> Result<Self> {
         if self.dtype() == to { Ok(self) } else { self.apply(Cast { to }) }
+    }
+
+    /// See [`BitCast`].
+    pub fn bit_cast(self, to: DType) -> Result<Self> {
+        if self.dtype() == to { Ok(self) } else { self.apply(BitCast { to }) }
     }
 
     /// Narrow floats as float32; anything else as it is.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Primitive, Types, arity, broadcast_shapes, one, require_same_dtype};
 use crate::gradient::Backward;
-use crate::{DType, Error, Expr, Op, Result, Scalar, Shape, Tensor, Type, ensure};
+use crate::{Binary, Error, Expr, Op, Result, Scalar, Shape, Tensor, Type, ensure};
 
 /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Floats round once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -12,7 +12,10 @@ pub struct MatMul;
 
 fn require_product(a: &Type, b: &Type) -> Result<()> {
     require_same_dtype(a, b)?;
-    ensure!(a.rank() > 0 && b.rank() > 0 && a.dtype != DType::Bool, "cannot multiply {a} by {b}");
+    ensure!(
+        a.rank() > 0 && b.rank() > 0 && Binary::Mul.accepts(a.dtype),
+        "cannot multiply {a} by {b}"
+    );
     let (k_a, k_b) = (a.shape[a.rank() - 1], b.shape[b.rank().saturating_sub(2)]);
     if k_a != k_b {
         return Err(Error::invalid(format!("cannot multiply {a} by {b}: {k_a} ≠ {k_b}"))

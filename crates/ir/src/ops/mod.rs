@@ -24,6 +24,7 @@ mod norm;
 mod numerics;
 mod pipeline;
 mod pool;
+mod quantised;
 mod random;
 mod reduce;
 mod remote;
@@ -38,7 +39,7 @@ pub use self::code::CodeCopy;
 pub use self::collective::{Collective, ReplicaIndex};
 pub use self::control::{Call, If, Loop};
 pub use self::conv::{Conv, ConvWeightGradient};
-pub use self::elementwise::{Cast, Checkpoint, Select, StopGradient, broadcast_shapes};
+pub use self::elementwise::{BitCast, Cast, Checkpoint, Select, StopGradient, broadcast_shapes};
 pub use self::indexing::{DynamicSlice, DynamicUpdate, Gather, Scatter};
 pub use self::loss::CrossEntropy;
 pub use self::matmul::MatMul;
@@ -51,6 +52,7 @@ pub(crate) use self::numerics::spring;
 pub use self::numerics::{HalfProduct, RoundTo, RoundingKey};
 pub use self::pipeline::{Pipeline, Stage, Wire};
 pub use self::pool::{Pool, PoolGradient};
+pub use self::quantised::{ByteProduct, Quantise};
 pub use self::random::{RandomBits, RandomMask};
 pub use self::reduce::{CumSum, Reduce, TopK};
 pub use self::remote::{RemoteLoad, RemoteStore};
@@ -148,7 +150,7 @@ macro_rules! ops {
 ops! {
     primitives: Unary Binary Compare Select Cast Iota Reshape Transpose Broadcast Slice UpdateSlice
         Concat Pad Gather Scatter DynamicSlice DynamicUpdate Reduce CumSum TopK MatMul RandomBits
-        RandomMask StopGradient Checkpoint RoundTo HalfProduct;
+        RandomMask StopGradient Checkpoint RoundTo HalfProduct BitCast Quantise ByteProduct;
     composites: Conv Pool Softmax LayerNorm Normalise Attention CrossEntropy ConvWeightGradient
         PoolGradient LayerNormGradient AttentionGradient;
     structural: Constant Load Store Call Loop If View Write RoundingKey Trap Collective
@@ -291,7 +293,8 @@ impl Op {
             // These have no float operand, no float result, or no gradient by definition.
             Compare(_) | Iota(_) | RandomBits(_) | RandomMask(_) | StopGradient(_)
             | Constant(_) | Load(_) | Store(_) | Write(_) | RoundingKey(_) | Trap(_)
-            | ReplicaIndex(_) | RemoteLoad(_) | RemoteStore(_) | CodeCopy(_) => Ok(()),
+            | ReplicaIndex(_) | RemoteLoad(_) | RemoteStore(_) | CodeCopy(_) | BitCast(_)
+            | Quantise(_) | ByteProduct(_) => Ok(()),
         }
     }
 }

@@ -241,10 +241,15 @@ impl Linker<'_> {
                 DType::F32 | DType::F16 | DType::BF16 | DType::Bool
             )
         };
+        // A float holds any byte, so a chain can quantise and dequantise.
+        let suits = |index: usize| {
+            let is_byte = matches!(self.instructions[index].dtype, DType::U8 | DType::I8);
+            is_single(index) || (is_byte && matches!(op, ElementOp::Cast(_)))
+        };
         match op {
             ElementOp::Input(_) => return Some(()),
             ElementOp::Round(..) => {}
-            _ if !op.operands().chain([index]).all(is_single) => return None,
+            _ if !op.operands().chain([index]).all(suits) => return None,
             _ if self.scaled(index).is_some() => return Some(()),
             _ if self.sources[index] != index => {
                 // An input is widened here and now, before an output can overwrite it.

@@ -1,6 +1,6 @@
 //! Arithmetic on blocks of elements, in the three forms that elements take while they are computed.
 
-use tremula_base::{Binary, Compare, DType, Scalar, Unary, bf16, f16};
+use tremula_base::{Binary, Compare, DType, Scalar, Unary, bf16, f16, tiny};
 
 use crate::copy::{Plane, convert_block, copy_words};
 use crate::isa::Isa;
@@ -11,7 +11,7 @@ pub(super) const BLOCK: usize = 512;
 /// The form that elements are computed in.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
-    /// `f32`: floats up to that size, and Booleans as 0 or 1.
+    /// `f32`: floats up to that size, tiny types, and Booleans as 0 or 1.
     Single,
     /// `f64`
     Double,
@@ -53,7 +53,14 @@ macro_rules! for_stored_type {
             DType::U8 => $action!(u8, i64, i64::from, |x| x as u8),
             DType::U16 => $action!(u16, i64, i64::from, |x| x as u16),
             DType::U32 => $action!(u32, i64, i64::from, |x| x as u32),
-            other => unreachable!("no kernel computes on {other}"),
+            other => {
+                $action!(
+                    u8,
+                    f32,
+                    |x| tiny::decode(other, x).to_f64() as f32,
+                    |x: f32| tiny::encode(other, x.into())
+                )
+            }
         }
     };
 }
@@ -126,7 +133,7 @@ fn each_pair<A: Copy, B>(a: &[A], b: &[A], out: &mut [B], mut function: impl FnM
     }
 }
 
-/// Rounds at most `MOST` results to a narrow float.
+/// Rounds at most `MOST` results to a narrow float or a tiny type, or wraps them to bytes.
 #[inline(always)]
 pub(super) fn round_singles<I: Isa, const MOST: usize>(isa: I, dtype: DType, lanes: &mut [f32]) {
     if dtype == DType::F16 {
@@ -135,7 +142,27 @@ pub(super) fn round_singles<I: Isa, const MOST: usize>(isa: I, dtype: DType, lan
         isa.widen_halves(narrow, lanes);
     } else if dtype == DType::BF16 {
         lanes.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32());
+    } else if dtype == DType::U8 {
+        lanes.iter_mut().for_each(|x| *x = low_byte(*x).into());
+    } else if dtype == DType::I8 {
+        lanes.iter_mut().for_each(|x| *x = (low_byte(*x) as i8).into());
+    } else if dtype.is_tiny() {
+        round_to_tiny(dtype, lanes);
     }
+}
+
+#[inline(never)]
+fn round_to_tiny(dtype: DType, lanes: &mut [f32]) {
+    lanes.iter_mut().for_each(|x| *x = Scalar::Float((*x).into()).cast(dtype).to_f64() as f32);
+}
+
+/// `x as i64 as u8`, in a form that vectorises. Floats beyond 31 bits are multiples of 256.
+#[inline(always)]
+pub(super) fn low_byte(x: f32) -> u8 {
+    let beyond = if x >= i64::MAX as f32 { -1.0 } else { 0.0 };
+    let within = if x.abs() < i32::MAX as f32 { x } else { beyond };
+    // SAFETY: the number is finite, and fits.
+    unsafe { within.to_int_unchecked::<i32>() as u8 }
 }
 
 /// Wraps results to a narrow integer.

@@ -327,6 +327,10 @@ impl<I: Isa, const N: usize> Cursor<'_, I, N> {
                 DType::BF16 => {
                     lanes::each(slice::from_raw_parts(from.cast(), Self::LEN), to, bf16::to_f32)
                 }
+                DType::U8 => lanes::each(slice::from_raw_parts(from, Self::LEN), to, f32::from),
+                DType::I8 => {
+                    lanes::each(slice::from_raw_parts(from.cast::<i8>(), Self::LEN), to, f32::from)
+                }
                 _ => {
                     lanes::each(slice::from_raw_parts(from, Self::LEN), to, |x| f32::from(x.min(1)))
                 }
@@ -349,9 +353,7 @@ impl<I: Isa, const N: usize> Cursor<'_, I, N> {
                     slice::from_raw_parts_mut(to.cast(), Self::LEN),
                     bf16::from_f32,
                 ),
-                _ => lanes::each(from, slice::from_raw_parts_mut(to, Self::LEN), |x| {
-                    u8::from(x != 0.0)
-                }),
+                _ => lanes::each(from, slice::from_raw_parts_mut(to, Self::LEN), lanes::low_byte),
             }
         }
     }

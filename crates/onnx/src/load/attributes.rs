@@ -86,6 +86,8 @@ impl<'a> Resolver<'a> {
                 Some(stored) => Attribute::Tensor(stored.read()?),
                 None => return Ok(None),
             },
+            // Only Optional has one, for the type of what it does not hold.
+            (AttributeType::TypeProto, ..) => return Ok(None),
             (kind, ..) => {
                 let name = &proto.name;
                 return Err(Error::invalid(format!(

@@ -19,7 +19,9 @@ use self::resolve::Resolver;
 pub(crate) use self::resolve::domain_name;
 pub use self::source::Source;
 use self::tensors::TensorReader;
-use crate::proto::{Dimension, DimensionValue, ModelProto, TypeValue, ValueInfoProto};
+use crate::proto::{
+    Dimension, DimensionValue, Message, ModelProto, TypeProto, TypeValue, ValueInfoProto,
+};
 use crate::{Declaration, Dim, Model, Summary};
 
 pub(crate) fn from_proto(proto: &ModelProto, threads: usize) -> Result<Model> {
@@ -58,26 +60,44 @@ fn load<'a>(proto: &'a ModelProto, reader: TensorReader<'a>, threads: usize) -> 
     Ok(Model { path: None, main, constants, names, initializers, inputs, outputs, summary })
 }
 
+/// The message of a sequence's type and of an optional value's.
+#[derive(Clone, PartialEq, Message)]
+struct Container {
+    #[prost(message, optional, tag = "1")]
+    elem_type: Option<TypeProto>,
+}
+
 fn declaration(info: &ValueInfoProto, role: &str, refusals: &mut Refusals) -> Declaration {
-    let mut declared =
-        Declaration { name: info.name.clone(), dtype: None, shape: None, optional: false };
+    let mut declared = Declaration { name: info.name.clone(), ..Declaration::default() };
     let place = || format!("{role} {:?}", info.name);
-    let kind = match info.r#type.as_ref().and_then(|ty| ty.value.as_ref()) {
-        None => return declared,
-        Some(TypeValue::Tensor(tensor)) => {
-            if tensor.elem_type != 0 {
-                declared.dtype = refusals.dtype(tensor.elem_type.into(), place);
+    let mut ty = info.r#type.clone();
+    let refused = loop {
+        let inner = match ty.and_then(|ty| ty.value) {
+            None => return declared,
+            Some(TypeValue::Tensor(tensor)) => {
+                if tensor.elem_type != 0 {
+                    declared.dtype = refusals.dtype(tensor.elem_type.into(), place);
+                }
+                declared.shape = tensor.shape.map(|shape| shape.dim.iter().map(dim).collect());
+                return declared;
             }
-            declared.shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dim).collect());
-            return declared;
-        }
-        Some(TypeValue::Sequence(_)) => "a sequence",
-        Some(TypeValue::Map(_)) => "a map",
-        Some(TypeValue::Opaque(_)) => "an opaque value",
-        Some(TypeValue::SparseTensor(_)) => "a sparse tensor",
-        Some(TypeValue::Optional(_)) => "an optional value",
+            Some(TypeValue::Optional(inner)) if declared.is_tensor() => {
+                declared.may_be_absent = true;
+                inner
+            }
+            Some(TypeValue::Sequence(inner)) if !declared.is_sequence => {
+                declared.is_sequence = true;
+                inner
+            }
+            Some(TypeValue::Sequence(_) | TypeValue::Optional(_)) => break "a nested container",
+            Some(TypeValue::Map(_)) => break "a map",
+            Some(TypeValue::Opaque(_)) => break "an opaque value",
+            Some(TypeValue::SparseTensor(_)) => break "a sparse tensor",
+        };
+        let Ok(container) = Container::decode(inner) else { break "a damaged type" };
+        ty = container.elem_type;
     };
-    refusals.add(format!("{kind} as an {role} of the model"), place);
+    refusals.add(format!("{refused} as an {role} of the model"), place);
     declared
 }
 

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
-use tremula_ir::{DType, Error, Literal, Result, Scalar, Tensor, Type, WeightFile, ensure};
+use tremula_ir::{Buffer, DType, Error, Literal, Result, Scalar, Tensor, Type, WeightFile, ensure};
 
 use super::file::ModelFile;
 use crate::frame::require_supported_rank;
+use crate::packing::{is_packed, stored_size, unpack};
 use crate::proto::{DataLocation, TensorProto};
 
 /// Smaller tensors are kept in memory, where passes can look at them.
@@ -34,6 +35,12 @@ impl Stored<'_> {
     pub fn read(self) -> Result<Literal> {
         match self {
             Self::Ready(literal) => Ok(literal),
+            Self::Raw(ty, bytes) if is_packed(&ty) => unpack(ty, bytes).map(Literal::new),
+            Self::InFile(ty, file, offset) if is_packed(&ty) => {
+                let mut stored = Buffer::zeroed(stored_size(&ty))?;
+                file.read_at(offset, &mut stored)?;
+                unpack(ty, &stored).map(Literal::new)
+            }
             Self::Raw(ty, bytes) => Ok(Tensor::from_bytes(ty.dtype, &ty.shape, bytes)?.into()),
             Self::InFile(ty, file, offset) => {
                 let is_small = ty.bytes() < MIN_BYTES_IN_FILE;
@@ -97,12 +104,8 @@ impl<'a> TensorReader<'a> {
         let Some(raw) = tensor.raw_data.as_ref().filter(|raw| !raw.is_empty()) else {
             return Ok(Stored::Ready(from_typed_field(tensor, ty)?.into()));
         };
-        ensure!(
-            raw.len() == ty.bytes(),
-            "a {ty} tensor takes {} bytes, not {}",
-            ty.bytes(),
-            raw.len()
-        );
+        let bytes = stored_size(&ty);
+        ensure!(raw.len() == bytes, "a {ty} tensor takes {bytes} bytes, not {}", raw.len());
         let model = self.model.filter(|_| raw.len() >= MIN_BYTES_IN_FILE);
         Ok(match model.and_then(|model| Some((model, model.offset_of(raw)?))) {
             Some((model, offset)) => Stored::InFile(ty, model.weights.clone(), offset),
@@ -120,7 +123,7 @@ impl<'a> TensorReader<'a> {
         };
         let location =
             entry("location").ok_or_else(|| Error::invalid("external data has no location"))?;
-        let bytes = ty.bytes() as u64;
+        let bytes = stored_size(&ty) as u64;
         let (offset, length) = (number("offset", 0)?, number("length", bytes)?);
         ensure!(length == bytes, "a {ty} tensor takes {bytes} bytes, not {length}");
         let file = self.external_file(location)?;
@@ -172,6 +175,14 @@ fn from_typed_field(tensor: &TensorProto, ty: Type) -> Result<Tensor> {
         DType::Bool | DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 => {
             integers(&tensor.int32_data, ty)
         }
-        other => Err(Error::unsupported(format!("cannot read {other} elements from a list"))),
+        // An entry holds two or four elements if that many fill a byte, and otherwise one.
+        _ if ty.dtype.bits() <= 4 => {
+            let bytes = integers(&tensor.int32_data, Type::new(DType::U8, &[stored_size(&ty)]))?;
+            unpack(ty, bytes.as_bytes())
+        }
+        _ => {
+            let bits = integers(&tensor.int32_data, ty.with_dtype(DType::U8))?;
+            Tensor::from_buffer(ty, bits.into_buffer()?)
+        }
     }
 }

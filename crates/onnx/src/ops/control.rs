@@ -84,7 +84,7 @@ impl<'p> Closure<'p> {
         for (slot, value) in &self.captures {
             let own: Vec<_> = ids.by_ref().take(value.tensors().len()).collect();
             let value = match value {
-                Value::Constant(_) => value.clone(),
+                Value::Constant(_) | Value::Absent => value.clone(),
                 Value::Tensor(_) => Value::Tensor(own[0]),
                 Value::Sequence(_) => Value::Sequence(own.into()),
             };
@@ -92,7 +92,7 @@ impl<'p> Closure<'p> {
         }
         let results = frame.call(body, arguments);
         // What decides a shape in the subgraph does so in the graph around it.
-        for deciding in frame.into_deciding_inputs() {
+        for deciding in frame.deciding_inputs() {
             let value = graph.graph().inputs[deciding].value;
             if let Some(at) = inputs.iter().position(|input| input.id() == value) {
                 self.node.frame.known_value(&self.operands[at].into())?;

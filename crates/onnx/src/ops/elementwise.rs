@@ -5,7 +5,7 @@ use tremula_ir::{Binary, Compare, DType, Expr, Result, Unary, ensure};
 use super::roots::{radicand, takes_root};
 use super::util::{aligned_at, choose};
 use super::{Operator, VARIADIC, op};
-use crate::node::{Node, required};
+use crate::node::Node;
 
 /// Before opset 7, broadcasting was asked for by attributes.
 const LEGACY: &str = "axis broadcast";
@@ -72,11 +72,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("BitwiseOr", 18, 2, |node| binary(node, Binary::Or)),
     op("BitwiseXor", 18, 2, |node| binary(node, Binary::Xor)),
     op("BitShift", 11, 2, bit_shift).with("direction=LEFT|RIGHT"),
-    // `saturate` and `round_mode` concern only 8-bit floats, which are refused.
-    op("Cast", 6, 1, |node| node.input(0)?.cast(required(node.dtype("to")?, "to")?))
-        .with("to:type saturate round_mode"),
-    op("CastLike", 15, 2, |node| node.input(0)?.cast(node.input_type(1)?.dtype))
-        .with("saturate round_mode"),
 ];
 
 fn operands(node: Node<'_>) -> Result<(Expr<'_>, Expr<'_>)> {

@@ -13,7 +13,9 @@ const SHORT: usize = 64;
 ///
 /// The gradient of a loop adds up a whole sequence in each iteration, so training unrolls.
 pub(super) fn is_long(node: Node<'_>, count: usize) -> bool {
-    count > SHORT && !matches!(node.frame.state.mode, Mode::Training { .. })
+    count > SHORT
+        && !node.frame.is_eager()
+        && !matches!(node.frame.state.mode, Mode::Training { .. })
 }
 
 /// What one iteration of a loop is given, as values of the loop's own graph.

@@ -1,14 +1,14 @@
 //! `Loop` and `Scan`. Short ones are unrolled, so that shapes may depend on the iteration.
 
 use tremula_ir::ops::If;
-use tremula_ir::{Binary, DType, Expr, Result, Tensor, ensure};
+use tremula_ir::{Binary, DType, Error, Expr, Literal, Result, Scalar, Tensor, ensure};
 
 use super::control::{Closure, subgraph};
 use super::looping::{Iteration, is_long, rolled};
 use super::util::{require_unrollable, select, shape_of_min_rank, stack, to_size};
 use super::{Operator, Outputs, VARIADIC, general, outputs};
 use crate::Mode;
-use crate::body::Body;
+use crate::body::{Body, Slot};
 use crate::frame::{Knowledge, Value, examine};
 use crate::node::{Node, resolve_axis};
 
@@ -23,15 +23,16 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// The values that pass from one iteration to the next, and those that each one adds to a list.
 struct Unrolled<'p> {
     node: Node<'p>,
+    body: &'p Body,
     carried: Vec<Value>,
     collected: Vec<Vec<Expr<'p>>>,
 }
 
 impl<'p> Unrolled<'p> {
-    fn new(node: Node<'p>, body: &Body, carried: Vec<Value>) -> Result<Self> {
+    fn new(node: Node<'p>, body: &'p Body, carried: Vec<Value>) -> Result<Self> {
         let (count, outputs) = (carried.len(), body.outputs.len());
         ensure!(count <= outputs, "the body has {outputs} outputs for {count} carried values");
-        Ok(Self { node, carried, collected: vec![Vec::new(); outputs - count] })
+        Ok(Self { node, body, carried, collected: vec![Vec::new(); outputs - count] })
     }
 
     fn record(&mut self, mut results: Vec<Value>) -> Result<()> {
@@ -42,10 +43,44 @@ impl<'p> Unrolled<'p> {
         Ok(())
     }
 
-    fn finish(self) -> Result<Vec<Value>> {
-        let stacked = self.collected.iter().map(|list| stack(list, 0).map(Value::from));
-        self.carried.into_iter().map(Ok).chain(stacked).collect()
+    /// If there was no iteration, `first` gives what the first would have been given.
+    fn finish(self, first: impl FnOnce(&[Value]) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+        let Self { node, body, carried, collected } = self;
+        let no_rows = |row: &Value| {
+            let ty = row.to_tensor(node.builder())?.ty();
+            Ok(Tensor::zeros(ty.dtype, &[&[0], &ty.shape[..]].concat())?.into())
+        };
+        let stacked: Result<Vec<Value>> = match collected.first() {
+            Some(rows) if rows.is_empty() => {
+                let results = node.frame.probe(body, first(&carried)?)?;
+                results[carried.len()..].iter().map(no_rows).collect()
+            }
+            _ => collected.iter().map(|rows| stack(rows, 0).map(Value::from)).collect(),
+        };
+        Ok([carried, stacked?].concat())
     }
+}
+
+/// Fails unless iteration `index` may be unrolled. A session runs a longer loop turn by turn.
+fn require_iteration(node: Node<'_>, index: usize) -> Result<()> {
+    const MAX_IN_SESSION: usize = 256;
+    if node.frame.is_for_session && index >= MAX_IN_SESSION {
+        return Err(node.frame.block(Error::unsupported("the loop is too long to unroll")));
+    }
+    if node.frame.is_eager() { Ok(()) } else { require_unrollable(index + 1, "iterations or more") }
+}
+
+/// Whether the body hands its condition on as it is, or gives a constant that is true.
+fn keeps_condition(node: Node<'_>, body: &Body) -> bool {
+    let source = |&slot: &Slot| {
+        let producer =
+            body.steps.iter().find(|step| step.writes().any(|written| written == slot))?;
+        producer.inputs.first().copied().flatten().filter(|_| producer.is("Identity"))
+    };
+    std::iter::successors(body.outputs.first().copied(), source).take(8).any(|slot| {
+        let constant = node.frame.model.constants[slot.0].as_ref().and_then(Literal::uniform_value);
+        body.inputs.get(1) == Some(&slot) || constant.is_some_and(Scalar::is_true)
+    })
 }
 
 fn as_values<'p>(tensors: impl IntoIterator<Item = Expr<'p>>) -> Vec<Value> {
@@ -71,21 +106,35 @@ fn repeat(node: Node<'_>) -> Result<Outputs> {
     for index in 2..node.step.inputs.len() {
         carried.push(node.value(index)?);
     }
-    let roll = || rolled_loop(node, body, limit, &carried).ok();
+    if limit > u32::MAX as usize && (!node.has_input(1) || keeps_condition(node, body)) {
+        let starts = node.frame.known_value(&carried[0])?.scalars().any(Scalar::is_true);
+        ensure!(!starts, "the loop would never end: neither a count nor its condition stops it");
+    }
+    let roll =
+        || (!node.frame.is_eager()).then(|| rolled_loop(node, body, limit, &carried).ok())?;
     let results = match is_long(node, limit).then(roll).flatten() {
         Some(results) => results,
-        None => unrolled_loop(node, body, limit, carried.clone())
-            .or_else(|error| roll().ok_or(error))?,
+        None => unrolled_loop(node, body, limit, carried.clone()).or_else(|error| {
+            // If it cannot be rolled either, the reason is what unrolling lacked.
+            let wants = node.frame.wants();
+            roll().ok_or_else(|| {
+                node.frame.restore(wants);
+                error
+            })
+        })?,
     };
     outputs(results.into_iter().skip(1))
 }
 
-fn unrolled_loop(
-    node: Node<'_>,
-    body: &Body,
+fn unrolled_loop<'p>(
+    node: Node<'p>,
+    body: &'p Body,
     limit: usize,
     state: Vec<Value>,
 ) -> Result<Vec<Value>> {
+    let arguments = |index: usize, carried: &[Value]| -> Result<Vec<Value>> {
+        Ok([&[Tensor::new(&[], &[index as i64])?.into()], carried].concat())
+    };
     let mut iterations = Unrolled::new(node, body, state)?;
     for index in 0..limit {
         if node.has_input(1) {
@@ -100,11 +149,10 @@ fn unrolled_loop(
             }
             iterations.carried[0] = condition.into();
         }
-        require_unrollable(index + 1, "iterations or more")?;
-        let index = Tensor::new(&[], &[index as i64])?.into();
-        iterations.record(node.frame.call(body, [&[index], &iterations.carried[..]].concat())?)?;
+        require_iteration(node, index)?;
+        iterations.record(node.frame.call(body, arguments(index, &iterations.carried)?)?)?;
     }
-    iterations.finish()
+    iterations.finish(|carried| arguments(0, carried))
 }
 
 fn is_true(condition: Expr<'_>) -> Result<bool> {
@@ -203,18 +251,23 @@ fn scan_one<'p>(node: Node<'p>, inputs: &[Expr<'p>], directions: &str) -> Result
 
 fn unrolled_scan<'p>(
     node: Node<'p>,
-    body: &Body,
+    body: &'p Body,
     states: &[Expr<'p>],
     scanned: &[Expr<'p>],
 ) -> Result<Vec<Expr<'p>>> {
-    require_unrollable(scanned[0].shape()[0], "iterations")?;
+    require_iteration(node, scanned[0].shape()[0].saturating_sub(1))?;
     let mut iterations = Unrolled::new(node, body, as_values(states.to_vec()))?;
     for step in 0..scanned[0].shape()[0] {
         let slices = scanned.iter().map(|&x| select(x, 0, step).map(Value::from));
         let arguments = iterations.carried.iter().cloned().map(Ok).chain(slices);
         iterations.record(node.frame.call(body, arguments.collect::<Result<_>>()?)?)?;
     }
-    iterations.finish()?.iter().map(|value| value.to_tensor(node.builder())).collect()
+    let slice = |x: &Expr<'p>| node.builder().full(&x.ty().with_shape(&x.shape()[1..]), 0);
+    let first = |carried: &[Value]| {
+        let slices = scanned.iter().map(slice).collect::<Result<Vec<_>>>()?;
+        Ok([carried, &as_values(slices)].concat())
+    };
+    iterations.finish(first)?.iter().map(|value| value.to_tensor(node.builder())).collect()
 }
 
 fn rolled_scan<'p>(

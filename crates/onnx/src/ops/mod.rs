@@ -2,13 +2,16 @@
 
 mod activation;
 mod attention;
+mod cast;
 mod control;
 mod conv;
+mod dynamic;
 mod elementwise;
 mod generate;
 mod graphcore;
 mod grid;
 mod indexing;
+mod integer;
 mod looping;
 mod loops;
 mod loss;
@@ -44,8 +47,10 @@ use crate::node::Node;
 const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
+    cast::OPERATORS,
     control::OPERATORS,
     conv::OPERATORS,
+    dynamic::OPERATORS,
     elementwise::OPERATORS,
     generate::OPERATORS,
     graphcore::OPERATORS,
@@ -55,6 +60,7 @@ const FAMILIES: &[&[Operator]] = &[
     graphcore::movement::OPERATORS,
     grid::OPERATORS,
     indexing::OPERATORS,
+    integer::OPERATORS,
     loops::OPERATORS,
     loss::OPERATORS,
     matmul::OPERATORS,

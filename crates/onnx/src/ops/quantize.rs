@@ -1,17 +1,17 @@
-//! Linear quantisation to integers of 8 bits or more.
+//! Linear quantisation.
 
-use tremula_ir::{Binary, DType, Expr, Result, Shape, Span, Unary, ensure};
+use tremula_ir::{DType, Expr, Result, Span, Unary, ensure, tiny};
 
-use super::util::{aligned_at, plus, repeated, require_float, saturated, to_size};
-use super::{Operator, Outputs, general, op, outputs};
+use super::cast::{converted, holds_integers};
+use super::util::{aligned_at, plus, repeated, saturated, to_size};
+use super::{Operator, general, op, outputs};
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    // `saturate` concerns only 8-bit floats, which are refused.
     op("QuantizeLinear", 10, 3, quantize)
         .with("axis block_size output_dtype:type precision:type saturate"),
     op("DequantizeLinear", 10, 3, dequantize).with("axis block_size output_dtype:type"),
-    general("DynamicQuantizeLinear", 11, 1, quantize_dynamically),
+    general("DynamicQuantizeLinear", 11, 1, |node| outputs(node.input(0)?.quantise()?)),
 ];
 
 /// A scale or a zero point for the whole of `x`, for each slice or for each block, spread over it.
@@ -34,40 +34,56 @@ fn spread<'p>(node: Node<'p>, parameter: Expr<'p>, x: Expr<'p>) -> Result<Expr<'
     repeated(parameter, axis, block)?.narrow(axis, Span::new(0, x.shape()[axis]))
 }
 
-/// `ratio`, rounded and moved by `zero`, in the range of `dtype`.
-fn quantized<'p>(ratio: Expr<'p>, zero: Option<Expr<'p>>, dtype: DType) -> Result<Expr<'p>> {
-    ensure!(dtype.is_int() && dtype.size() <= 2, "cannot quantise to {dtype}");
-    let rounded = ratio.widen()?.unary(Unary::Round)?;
-    saturated(plus(rounded, zero.map(|zero| zero.cast(rounded.dtype())).transpose()?)?, dtype)
+/// The number of steps `ratio`, rounded and moved by `zero`, in the range of `dtype`.
+pub(super) fn quantized<'p>(
+    node: Node<'p>,
+    ratio: Expr<'p>,
+    zero: Option<Expr<'p>>,
+    dtype: DType,
+) -> Result<Expr<'p>> {
+    let fits = dtype.is_tiny() || (dtype.is_int() && dtype.size() <= 2);
+    ensure!(fits, "cannot quantise to {dtype}");
+    let ratio = ratio.widen()?;
+    let zero = zero.map(|zero| zero.cast(ratio.dtype())).transpose()?;
+    if !holds_integers(dtype) {
+        return converted(node, plus(ratio, zero)?, dtype);
+    }
+    let steps = plus(ratio.unary(Unary::Round)?, zero)?;
+    if !dtype.is_tiny() {
+        return saturated(steps, dtype);
+    }
+    let (least, greatest) = tiny::finite_range(dtype);
+    steps.max(least)?.min(greatest)?.cast(dtype)
 }
 
-fn quantize(node: Node<'_>) -> Result<Expr<'_>> {
+/// `(x - zero) · scale`, in the type that `scale` is computed in. The two must broadcast over `x`.
+pub(super) fn dequantized<'p>(
+    x: Expr<'p>,
+    scale: Expr<'p>,
+    zero: Option<Expr<'p>>,
+) -> Result<Expr<'p>> {
+    let scale = if scale.dtype().is_tiny() { scale.cast(DType::F32)? } else { scale.widen()? };
+    ensure!(scale.dtype().is_float(), "a scale cannot be {}", scale.ty());
+    let steps = x.cast(scale.dtype())?;
+    zero.map_or(Ok(steps), |zero| steps - zero.cast(scale.dtype()))? * scale
+}
+
+pub(super) fn quantize(node: Node<'_>) -> Result<Expr<'_>> {
     let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional(2)?);
     let dtype = zero.map(Expr::dtype).or(node.dtype("output_dtype")?).unwrap_or(DType::U8);
-    let default_precision = if scale.dtype().is_float() { scale.dtype() } else { DType::F64 };
-    let precision = node.dtype("precision")?.unwrap_or(default_precision);
+    let precision = node.dtype("precision")?.unwrap_or(match scale.dtype() {
+        dtype if dtype.is_float() => dtype,
+        dtype if dtype.is_tiny() => DType::F32,
+        _ => DType::F64,
+    });
     let ratio = (x.cast(precision)? / spread(node, scale.cast(precision)?, x))?;
-    quantized(ratio, zero.map(|zero| spread(node, zero, x)).transpose()?, dtype)
+    quantized(node, ratio, zero.map(|zero| spread(node, zero, x)).transpose()?, dtype)
 }
 
-fn dequantize(node: Node<'_>) -> Result<Expr<'_>> {
-    let (x, scale) = (node.input(0)?, require_float(node.input(1)?)?);
-    let wide = scale.dtype().computed_as();
-    let mut steps = x.cast(wide)?;
-    if let Some(zero) = node.optional(2)? {
-        steps = (steps - spread(node, zero.cast(wide)?, x))?;
-    }
-    (steps * spread(node, scale.widen()?, x))?
-        .cast(node.dtype("output_dtype")?.unwrap_or(scale.dtype()))
-}
-
-fn quantize_dynamically(node: Node<'_>) -> Result<Outputs> {
-    let x = require_float(node.input(0)?)?;
-    let axes: Shape = (0..x.rank()).collect();
-    let extreme = |op: Binary| x.reduce(op, &axes)?.reshape(&[])?.binary(op, 0);
-    let (low, high) = (extreme(Binary::Min)?, extreme(Binary::Max)?);
-    // Any scale serves for a tensor of zeros, but zero itself would give NaN.
-    let scale = ((high - low)? / 255)?.where_else(low.less(high)?, 1)?;
-    let zero = quantized((low / scale)?.unary(Unary::Neg)?, None, DType::U8)?;
-    outputs([quantized((x / scale)?, Some(zero), DType::U8)?, scale, zero])
+pub(super) fn dequantize(node: Node<'_>) -> Result<Expr<'_>> {
+    let (x, scale) = (node.input(0)?, node.input(1)?);
+    let zero = node.optional(2)?.map(|zero| spread(node, zero, x)).transpose()?;
+    let dtype = node.dtype("output_dtype")?.unwrap_or(scale.dtype());
+    ensure!(dtype.is_float(), "cannot dequantise to {dtype}");
+    dequantized(x, spread(node, scale, x)?, zero)?.cast(dtype)
 }

@@ -16,9 +16,13 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn key(node: Node<'_>) -> Result<Expr<'_>> {
-    node.frame.state.next_key()?.ok_or_else(|| {
-        Error::unsupported("it draws random numbers, and there is no seed to draw them from")
-            .hint("random ops run in a training step with dropout on, and in popart's sessions")
+    let key = node.frame.state.next_key().transpose();
+    key.or_else(|| node.frame.session_keys.next_key().transpose()).unwrap_or_else(|| {
+        let refusal =
+            Error::unsupported("it draws random numbers, and there is no seed to draw them from");
+        Err(node.frame.block(
+            refusal.hint("random ops run in sessions, and in a training step with dropout on"),
+        ))
     })
 }
 

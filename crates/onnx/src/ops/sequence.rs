@@ -1,4 +1,5 @@
-//! Sequences, which exist only during import: their lengths and the positions in them are known.
+//! Sequences and optional values, which exist only during import: lengths, positions and presence
+//! are known.
 
 use tremula_ir::{Error, Expr, Result, Tensor, ensure};
 
@@ -22,11 +23,28 @@ pub(super) const OPERATORS: &[Operator] = &[
     general("SequenceErase", 11, 2, erase),
     general("SplitToSequence", 11, 2, split).with("axis keepdims"),
     op("ConcatFromSequence", 11, 1, concat).with("axis new_axis"),
+    general("SequenceMap", 17, VARIADIC, map).with("body"),
+    general("Optional", 15, 1, |node| outputs([content(node)?])).with("type"),
+    general("OptionalHasElement", 15, 1, |node| {
+        outputs([Tensor::new(&[], &[!matches!(content(node)?, Value::Absent)])?])
+    }),
+    general("OptionalGetElement", 15, 1, |node| match node.value(0)? {
+        Value::Absent => Err(Error::input("the optional value is empty")),
+        content => outputs([content]),
+    }),
 ];
 
-fn sequence_of(items: &[Expr<'_>]) -> Result<Outputs> {
+fn content(node: Node<'_>) -> Result<Value> {
+    if node.has_input(0) { node.value(0) } else { Ok(Value::Absent) }
+}
+
+fn sequence(items: &[Expr<'_>]) -> Result<Value> {
     require_unrollable(items.len(), "tensors in a sequence")?;
-    outputs([Value::Sequence(items.iter().map(|item| item.id()).collect())])
+    Ok(Value::Sequence(items.iter().map(|item| item.id()).collect()))
+}
+
+fn sequence_of(items: &[Expr<'_>]) -> Result<Outputs> {
+    outputs([sequence(items)?])
 }
 
 /// The tensors of the node's first input.
@@ -84,4 +102,24 @@ fn concat(node: Node<'_>) -> Result<Expr<'_>> {
         return stack(&items, resolve_axis(axis, items[0].rank() + 1)?);
     }
     node.builder().concat(&items, resolve_axis(axis, items[0].rank())?)
+}
+
+/// Calls the body on each position of the sequences. A tensor is given whole to every call.
+fn map(node: Node<'_>) -> Result<Outputs> {
+    let (body, len) = (node.graph("body")?, items(node)?.len());
+    let inputs =
+        (0..node.step.inputs.len()).map(|at| node.value(at)).collect::<Result<Vec<_>>>()?;
+    let mut columns = vec![Vec::new(); body.outputs.len()];
+    for index in 0..len {
+        let argument = |input: &Value| match input {
+            Value::Sequence(items) if items.len() == len => Ok(Value::Tensor(items[index])),
+            Value::Sequence(_) => Err(Error::invalid("the sequences differ in length")),
+            tensor => Ok(tensor.clone()),
+        };
+        let results = node.frame.call(body, inputs.iter().map(argument).collect::<Result<_>>()?)?;
+        for (column, result) in columns.iter_mut().zip(results) {
+            column.push(result.to_tensor(node.builder())?);
+        }
+    }
+    columns.iter().map(|column| sequence(column)).collect()
 }

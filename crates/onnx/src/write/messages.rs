@@ -2,6 +2,7 @@
 
 use tremula_ir::{DType, Tensor};
 
+use crate::packing::{is_packed, pack};
 use crate::proto::{
     AttributeProto, Bytes, Dimension, DimensionValue, NodeProto, TensorProto, TensorShapeProto,
     TensorTypeProto, TypeProto, TypeValue, ValueInfoProto,
@@ -77,7 +78,10 @@ pub fn tensor_message(name: &str, tensor: Tensor) -> TensorProto {
         name: name.to_owned(),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
         data_type: dtype_to_onnx(tensor.dtype()),
-        raw_data: Some(Bytes::from_owner(Elements(tensor))),
+        raw_data: Some(match is_packed(tensor.ty()) {
+            true => pack(&tensor).into(),
+            false => Bytes::from_owner(Elements(tensor)),
+        }),
         ..TensorProto::default()
     }
 }

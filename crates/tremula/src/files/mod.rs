@@ -49,6 +49,10 @@ impl Format {
 
     fn check(self, name: &str, dtype: DType) -> Result<()> {
         match self {
+            _ if dtype.is_tiny() => {
+                Err(Error::input(format!("{name:?} is {dtype}, which these files cannot hold"))
+                    .hint("cast it to a wider type in the model"))
+            }
             Self::Npy | Self::Npz if dtype == DType::BF16 => {
                 Err(Error::input(format!("{name:?} is bfloat16, which NumPy's files cannot hold"))
                     .hint("write a .safetensors file"))

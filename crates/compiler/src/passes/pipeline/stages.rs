@@ -35,7 +35,7 @@ pub(super) fn work(graph: &Graph, node: &Node) -> Option<usize> {
     let shape = |operand: usize| &graph.ty(node.operands[operand]).shape;
     let results = graph.ty(*node.results.first()?).count();
     let terms = match node.op {
-        Op::MatMul(_) | Op::HalfProduct(_) => *shape(0).last()?,
+        Op::MatMul(_) | Op::HalfProduct(_) | Op::ByteProduct(_) => *shape(0).last()?,
         Op::Conv(_) => shape(1)[1..].iter().product(),
         Op::Attention(_) => 2 * shape(1)[shape(1).len() - 2],
         _ => return None,
