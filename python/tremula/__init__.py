@@ -1,5 +1,8 @@
 """Compiles ONNX models ahead of time, and runs or trains them on the CPU."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from tremula._core import Error, Schedule, Session, TensorInfo, Trainer, __version__
 from tremula._settings import (
     BCE,
@@ -42,3 +45,10 @@ __all__ = [
     "Trainer",
     "__version__",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    # It needs `onnx`, so it is imported only on demand.
+    if name == "onnx_backend":
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,10 @@ class TensorInfo:
     def dtype(self) -> np.dtype[Any] | None: ...
     @property
     def shape(self) -> tuple[int | str | None, ...] | None: ...
+    @property
+    def is_sequence(self) -> bool: ...
+    @property
+    def is_optional(self) -> bool: ...
 
 @final
 class Session:
@@ -42,8 +46,8 @@ class Session:
     def inputs(self) -> list[TensorInfo]: ...
     @property
     def outputs(self) -> list[TensorInfo]: ...
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Runs the model and returns every output."""
+    def run(self, inputs: Mapping[str, ArrayLike | None]) -> dict[str, Any]:
+        """Runs the model and returns every output: an array, or for some models a list or None."""
 
 @final
 class Schedule:

@@ -154,10 +154,10 @@ def test_weights_in_a_file(tmp_path, external):
 
 
 def test_everything_unsupported_is_listed_at_once():
-    branch = graph([node("Unique", "x", "u")], {}, "u")
+    branch = graph([node("StringSplit", "x", "u")], {}, "u")
     nodes = [
-        node("NonZero", "x", "a", name="first"),
-        node("NonZero", "x", "b"),
+        node("TfIdfVectorizer", "x", "a", name="first"),
+        node("TfIdfVectorizer", "x", "b"),
         node("Cast", "x", "c", to=TensorProto.STRING),
         node("Pad", "x,a", "d", mode="mirror"),
         node("Relu", "x", "e", slope=2),
@@ -167,8 +167,8 @@ def test_everything_unsupported_is_listed_at_once():
     with pytest.raises(tremula.Error) as refusal:
         tremula.Session(model(graph(nodes, {"x": X}, "y"), 13, ["vendor"]))
     for part in [
-        'op NonZero: 2 times, first at NonZero "first"',
-        "op Unique: 2 times",
+        'op TfIdfVectorizer: 2 times, first at TfIdfVectorizer "first"',
+        "op StringSplit: 2 times",
         "op vendor.Fused: once",
         "element type string",
         "Pad with mode=mirror",

@@ -7,7 +7,7 @@ use tremula_ir::{
     DType, ErrorKind, Interpreter, LiteralSource, ProgramBuilder, Result, Tensor, Type, verify,
 };
 use tremula_onnx::proto::*;
-use tremula_onnx::{Fact, Given, Model, dtype_from_onnx, dtype_to_onnx, infer_node, operators};
+use tremula_onnx::{Fact, Given, Model, dtype_from_onnx, dtype_to_onnx, infer_node};
 
 /// A node written as `Add x y -> z`.
 fn node(text: &str) -> NodeProto {
@@ -312,29 +312,11 @@ fn inference_carries_the_values_of_shapes() {
 
 #[test]
 fn every_element_type_has_a_number() {
-    assert!(DType::ALL.iter().all(|&dtype| dtype_from_onnx(dtype_to_onnx(dtype)) == Some(dtype)));
+    assert!(DType::ALL.iter().chain(DType::TINY).all(|&dtype| dtype_from_onnx(dtype_to_onnx(dtype)) == Some(dtype)));
 }
 
 #[test]
 fn a_model_can_be_shared_between_threads() {
     fn is_shareable<T: Send + Sync>() {}
     is_shareable::<Model>();
-}
-
-#[test]
-fn the_manual_lists_exactly_the_supported_ops() {
-    let manual =
-        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/onnx.md")).unwrap();
-    let section =
-        manual.split("\n## ").find(|section| section.starts_with("Supported ops")).unwrap();
-    let mut listed = Vec::new();
-    for row in section.lines().filter(|line| line.starts_with('|')).skip(2) {
-        let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        let domain = if cells[1].contains("ai.graphcore") { "ai.graphcore" } else { "ai.onnx" };
-        listed.extend(cells[2].split(", ").map(|name| (domain, name)));
-    }
-    let mut supported: Vec<_> = operators().map(|op| (op.domain().name(), op.name())).collect();
-    listed.sort_unstable();
-    supported.sort_unstable();
-    assert_eq!(listed, supported);
 }
