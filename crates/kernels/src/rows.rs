@@ -87,13 +87,24 @@ fn softmax_in_place<I: Isa>(isa: I, row: &mut [f32]) {
 #[inline(always)]
 fn log_softmax_in_place<I: Isa>(isa: I, row: &mut [f32]) {
     let shift = isa.splat(greatest(isa, row));
-    let total = sum_of(
+    let (zero, one) = (isa.splat(0.0), isa.splat(1.0));
+    // Beside the peak's one, small terms would be lost, and with them a small logarithm.
+    let peaks = sum_of(
         isa,
         row,
         #[inline(always)]
-        |x| exp_nonpositive(Several(isa), [isa.sub(x, shift)])[0],
+        |x| isa.if_equal(isa.sub(x, shift), zero, (one, zero)),
     );
-    let log_total = isa.splat(total.ln());
+    let rest = sum_of(
+        isa,
+        row,
+        #[inline(always)]
+        |x| {
+            let shifted = isa.sub(x, shift);
+            isa.if_equal(shifted, zero, (zero, exp_nonpositive(Several(isa), [shifted])[0]))
+        },
+    );
+    let log_total = isa.splat((rest + (peaks - 1.0)).ln_1p());
     isa.update(
         row,
         #[inline(always)]

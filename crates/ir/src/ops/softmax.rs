@@ -26,8 +26,13 @@ impl Composite for Softmax {
     fn expand<'p>(&self, x: &[Expr<'p>]) -> Result<Expr<'p>> {
         let shifted = (x[0] - x[0].reduce(Binary::Max, &[self.axis]))?;
         let powers = shifted.unary(Unary::Exp)?;
-        let total = powers.sum(&[self.axis])?;
-        if self.log { shifted - total.unary(Unary::Log) } else { powers / total }
+        if !self.log {
+            return powers / powers.sum(&[self.axis]);
+        }
+        // Beside the peak's one, small terms would be lost, and with them a small logarithm.
+        let peaks = shifted.equal(0)?.cast(shifted.dtype())?;
+        let rest = ((powers - peaks)?.sum(&[self.axis])? + (peaks.sum(&[self.axis])? - 1))?;
+        shifted - rest.unary(Unary::Log1p)
     }
 }
 

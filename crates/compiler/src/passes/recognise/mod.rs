@@ -8,6 +8,7 @@ mod affine;
 mod attention;
 mod norm;
 mod products;
+mod softmax;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tremula_ir::{
@@ -73,6 +74,7 @@ fn recognise<'p>(site: &Site, op: &Op, x: Expr<'p>) -> Outcome<'p> {
         Op::Binary(Binary::Add) => {
             affine::fold_shift(site, x).or_else(|| products::merge_sum(site, x))
         }
+        Op::Binary(Binary::Sub) => softmax::log_softmax(x),
         Op::Reshape(_) => norm::group_norm(site, x),
         Op::MatMul(_) => attention::attention(site, x),
         _ => None,
