@@ -114,6 +114,7 @@ CASES = [
         [*recurrent(3, floats(70, 2, 4)), floats(1, 30), ints(70, 9)],
         [2, [], [], [], None, "reverse", 5],
     ),
+    ("maxroipool", ALL, [IMAGE, Fixed(np.c_[[1, 0], BOXES], np.float32)], [[2, 3], 0.8]),
     ("roialign", [10, 11], [IMAGE, Fixed(BOXES, np.float32), Fixed([1, 0])], ["avg", 2, 3]),
     ("roialign", [11], [IMAGE, Fixed(BOXES, np.float32), Fixed([1, 0])], ["avg", 2, 3, 2, 0.8]),
     ("roialign", [11], [IMAGE, Fixed(BOXES, np.float32), Fixed([1, 0])], ["max", 2, 3]),
@@ -264,6 +265,7 @@ def test_a_seed_attribute_is_refused():
 def test_ops_that_cannot_run_are_refused_by_the_session():
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [2])
-    (cube,) = builder.customOp("Cube", 1, "com.acme", [builder.aiOnnx.nonzero([x])], {"n": 3})
-    with pytest.raises(popart.popart_exception, match=r"(?s)NonZero.*com\.acme\.Cube"):
+    text = builder.aiOnnx.stringnormalizer([x])
+    (cube,) = builder.customOp("Cube", 1, "com.acme", [text], {"n": 3})
+    with pytest.raises(popart.popart_exception, match=r"(?s)StringNormalizer.*com\.acme\.Cube"):
         prepared(builder, [builder.aiOnnx.relu([cube])])

@@ -5,7 +5,7 @@ use tremula_ir::Result;
 
 use crate::body::{Attribute, Body, Slot, Step};
 use crate::ops::STATISTICS;
-use crate::{Model, dtype_from_onnx};
+use crate::{Domain, Model, dtype_from_onnx};
 
 /// What the nodes that lead to one tensor do with an initializer.
 #[derive(Clone, Debug, Default)]
@@ -37,17 +37,18 @@ impl Usage {
 /// Ops whose outputs are piecewise constant or follow from shapes.
 const WITHOUT_GRADIENT: &str = "And ArgMax ArgMin Ceil ConstantOfShape Detach DynamicQuantizeLinear \
     Equal EyeLike Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual Not OneHot Or \
-    QuantizeLinear Range Round Bernoulli Multinomial RandomNormalLike RandomUniformLike SequenceLength Shape Sign Size Xor";
+    QuantizeLinear Range Round Bernoulli Multinomial RandomNormalLike RandomUniformLike SequenceLength Shape Sign Size Xor \
+    BlackmanWindow DequantizePacked GatherBlockQuantized HammingWindow HannWindow MelWeightMatrix Pack Unpack";
 
 /// Ops whose later inputs are settings or tables, not weights.
 const ONLY_FIRST_INPUT: &str = "CastLike Clip Dropout NegativeLogLikelihoodLoss Pad Resize \
-    RotaryEmbedding SoftmaxCrossEntropyLoss Upsample";
+    RotaryEmbedding SoftmaxCrossEntropyLoss Upsample MatMulNBits MaxRoiPool STFT";
 
 /// Ops that only rearrange or convert their first input.
 const TRANSPARENT: &str = "Cast Identity Reshape Squeeze Transpose Unsqueeze";
 
 const NORMS: &str = "BatchNormalization GroupNormalization InstanceNormalization \
-    LayerNormalization RMSNormalization";
+    LayerNormalization RMSNormalization SimplifiedLayerNormalization";
 
 impl Step {
     pub fn is(&self, names: &str) -> bool {
@@ -85,6 +86,8 @@ impl Step {
             _ if self.is(ONLY_FIRST_INPUT) => 1,
             "Cast" if target.is_some_and(|dtype| !dtype.is_float()) => 0,
             "BatchNormalization" => STATISTICS[0],
+            // The tables of angles follow.
+            "GroupQueryAttention" => 5,
             _ => self.inputs.len(),
         }
     }
@@ -92,7 +95,14 @@ impl Step {
     /// Whether input `index` is where a layer takes weights or a bias.
     fn takes_parameter(&self, index: usize, products: &FxHashSet<Slot>) -> bool {
         match self.operator.name() {
-            "Einsum" | "Gemm" | "MatMul" => true,
+            "Einsum" | "FusedGemm" | "FusedMatMul" | "Gemm" | "GroupedMatMul" | "MatMul" => true,
+            "CausalConvWithState" | "FusedConv" => matches!(index, 1 | 2),
+            "DeformConv" => matches!(index, 1 | 3),
+            "Attention" => self.operator.domain() == Domain::Microsoft && matches!(index, 1 | 2),
+            "MultiHeadAttention" => index == 3,
+            "BiasAdd" | "BiasGelu" | "BiasSplitGelu" | "FastGelu" => index == 1,
+            "EmbedLayerNormalization" => (2..=6).contains(&index),
+            "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => index >= 2,
             "Conv" | "ConvTranspose" | "PRelu" => index > 0,
             "GRU" | "LSTM" | "RNN" => matches!(index, 1..=3 | 7),
             "Gather" => index == 0,

@@ -312,7 +312,12 @@ fn inference_carries_the_values_of_shapes() {
 
 #[test]
 fn every_element_type_has_a_number() {
-    assert!(DType::ALL.iter().chain(DType::TINY).all(|&dtype| dtype_from_onnx(dtype_to_onnx(dtype)) == Some(dtype)));
+    assert!(
+        DType::ALL
+            .iter()
+            .chain(DType::TINY)
+            .all(|&dtype| dtype_from_onnx(dtype_to_onnx(dtype)) == Some(dtype))
+    );
 }
 
 #[test]

@@ -4,10 +4,14 @@ use tremula_ir::{Element, Error, Origin, Result, Tensor};
 
 use super::resolve::{Context, Resolver, Scope, describe};
 use super::tensors::Stored;
-use crate::Operator;
 use crate::body::Attribute;
 use crate::ops::Accepted;
 use crate::proto::{AttributeProto, AttributeType, NodeProto};
+use crate::{Domain, Operator};
+
+/// Before opset 6, element types went by these names. They are in the order of their numbers.
+const EARLY_TYPES: &str =
+    "UNDEFINED FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64";
 
 impl<'a> Context<'a> {
     /// The attributes of `node` by name, with references to those of a function followed.
@@ -33,18 +37,30 @@ impl<'a> Resolver<'a> {
     pub fn attributes(
         &mut self,
         node: &'a NodeProto,
-        operator: &'static Operator,
+        (operator, opset): (&'static Operator, i64),
         origin: &Origin,
         scope: &Scope<'_, 'a>,
     ) -> Result<Vec<(&'static str, Attribute)>> {
         let (op, place) = (operator.name(), || describe(origin));
         let mut attributes = Vec::new();
+        let is_early = operator.domain() == Domain::Onnx && opset < 6;
         for (name, proto) in scope.context.attributes_of(node) {
+            // A hint that the op may overwrite its inputs.
+            if is_early && name == "consumed_inputs" {
+                continue;
+            }
             let Some((name, accepted)) = operator.attribute(name) else {
                 self.refusals.add(format!("attribute {name} of {op}"), place);
                 continue;
             };
-            let Some(value) = self.attribute(proto, origin, scope)? else { continue };
+            let Some(mut value) = self.attribute(proto, origin, scope)? else { continue };
+            if let (Accepted::ElementType, Attribute::Text(name), true) =
+                (accepted, &value, is_early)
+            {
+                let code =
+                    EARLY_TYPES.split(' ').position(|known| known.eq_ignore_ascii_case(name));
+                value = code.map_or(value, |code| Attribute::Int(code as i64));
+            }
             match (accepted, &value) {
                 (Accepted::ElementType, &Attribute::Int(code)) if code != 0 => {
                     self.refusals.dtype(code, place);

@@ -227,7 +227,7 @@ impl<'a> Resolver<'a> {
             self.constants[output.0] = self.constant(node, origin, scope)?;
             return Ok(());
         }
-        let attributes = self.attributes(node, operator, origin, scope)?;
+        let attributes = self.attributes(node, (operator, opset), origin, scope)?;
         let (origin, marks) = (origin.clone(), notes::Marks::of(node));
         steps.push(Step { operator, opset, inputs, outputs, attributes, origin, marks });
         Ok(())

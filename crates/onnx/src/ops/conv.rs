@@ -1,28 +1,29 @@
 //! Convolution and its transpose.
 
-use tremula_ir::{DType, Expr, Result, Shape, Type, Window, ensure};
+use tremula_ir::{DType, Expr, Result, Shape, Span, Type, Unary, Window, ensure};
 
-use super::util::{per_channel, plus, product, require_unrollable};
+use super::util::{dims, per_channel, plus, product, require_float, require_unrollable};
 use super::window::{
     auto_pad, explicit_windows, extent, sizes, split_padding, window_attributes, windows,
 };
-use super::{Operator, op};
+use super::{Operator, Outputs, general, op, outputs};
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Conv", 6, 3, conv).with(window_attributes!("group")),
-    op("ConvTranspose", 6, 3, conv_transpose)
+    op("Conv", 1, 3, conv).with(window_attributes!("group")),
+    op("ConvTranspose", 1, 3, conv_transpose)
         .with(window_attributes!("group output_padding output_shape"))
         .widened(),
+    general("CausalConvWithState", 27, 4, causal_conv).with("activation=none|silu|swish dilation"),
 ];
 
-fn require_matching_ranks(x: Expr<'_>, weights: Expr<'_>) -> Result<()> {
+pub(super) fn require_matching_ranks(x: Expr<'_>, weights: Expr<'_>) -> Result<()> {
     let fits = x.rank() > 2 && weights.rank() == x.rank();
     ensure!(fits, "cannot convolve {} with {}", x.ty(), weights.ty());
     Ok(())
 }
 
-fn conv(node: Node<'_>) -> Result<Expr<'_>> {
+pub(super) fn conv(node: Node<'_>) -> Result<Expr<'_>> {
     let (x, weights) = (node.input(0)?, node.input(1)?);
     require_matching_ranks(x, weights)?;
     let windows = windows(node, &weights.shape()[2..], &x.shape()[2..])?;
@@ -78,4 +79,26 @@ fn fit_padding(node: Node<'_>, windows: &mut [Window], inputs: &[usize]) -> Resu
     }
     Type::new(DType::U8, &lengths).checked()?;
     Ok(lengths)
+}
+
+/// A depthwise convolution that continues from the samples of an earlier call, and gives its last.
+pub(super) fn causal_conv(node: Node<'_>) -> Result<Outputs> {
+    let (x, weights, builder) = (require_float(node.input(0)?)?, node.input(1)?, node.builder());
+    let ([batch, channels, length], [filters, depth, size]) = (dims(x)?, dims(weights)?);
+    let fits = (filters, depth) == (channels, 1) && size > 0;
+    ensure!(fits, "{} is not a filter for each channel of {}", weights.ty(), x.ty());
+    let window = Window { dilation: node.count("dilation", Some(1))?, ..Window::of_size(size) };
+    let history = product([size - 1, window.dilation]);
+    let state = x.ty().with_shape(&[batch, channels, history]);
+    let past = node.optional(3)?.map_or_else(|| builder.full(&state, 0), Ok)?;
+    ensure!(past.ty() == state, "the past state should be {state}, not {}", past.ty());
+    let samples = builder.concat(&[past, x], 2)?;
+    let present = samples.narrow(2, Span::new(length, history))?;
+    if x.count() == 0 {
+        return outputs([x, present]);
+    }
+    let sums = samples.widen()?.conv(weights.widen()?, vec![window], channels)?;
+    let y = biased(sums, node.optional(2)?.map(Expr::widen).transpose()?)?;
+    let y = if node.text_or("activation", "none")? == "none" { y } else { y.unary(Unary::Silu)? };
+    outputs([y.cast(x.dtype())?, present])
 }

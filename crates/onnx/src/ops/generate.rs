@@ -2,15 +2,16 @@
 
 use tremula_ir::{Binary, Compare, DType, Error, Expr, Result, Scalar, Span, Type, ensure};
 
+use super::norm::stash_type;
 use super::util::{dims, iota_along, shape_of_min_rank, to_shape, to_size, unsqueezed};
 use super::{Operator, op};
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] = &[
     // A well-formed one becomes an initializer when the model is loaded.
-    op("Constant", 6, 0, |_| Err(Error::invalid("a constant has exactly one output"))),
+    op("Constant", 1, 0, |_| Err(Error::invalid("a constant has exactly one output"))),
     op("ConstantOfShape", 9, 1, constant_of_shape).with("value"),
-    op("Range", 11, 3, range).with("stash_type=1"),
+    op("Range", 11, 3, range).with("stash_type=1|11"),
     op("EyeLike", 9, 1, eye_like).with("dtype:type k"),
     op("Trilu", 14, 2, trilu).with("upper"),
     op("OneHot", 9, 3, one_hot).with("axis"),
@@ -28,17 +29,18 @@ fn range(node: Node<'_>) -> Result<Expr<'_>> {
     let (start, limit, delta) =
         (node.known_scalar(0)?, node.known_scalar(1)?, node.known_scalar(2)?);
     let dtype = node.input_type(0)?.dtype;
+    let wide = stash_type(node, dtype)?;
     let len = match (start, limit, delta) {
         (Scalar::Int(start), Scalar::Int(limit), Scalar::Int(delta)) if delta != 0 => {
             ((limit - start + delta - delta.signum()) / delta) as f64
         }
         _ => {
-            let distance = Scalar::Float(limit.to_f64() - start.to_f64()).cast(dtype.computed_as());
+            let distance = Scalar::Float(limit.to_f64() - start.to_f64()).cast(wide);
             (distance.to_f64() / delta.to_f64()).ceil()
         }
     };
     ensure!(len.is_finite(), "there is no range from {start} to {limit} by {delta}");
-    let mut values = node.builder().iota(len as usize)?.cast(dtype.computed_as())?;
+    let mut values = node.builder().iota(len as usize)?.cast(wide)?;
     if delta.to_f64() != 1.0 {
         values = (values * delta)?;
     }

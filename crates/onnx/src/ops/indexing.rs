@@ -9,7 +9,7 @@ use super::{Operator, op};
 use crate::node::{Node, resolve_axis};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Gather", 6, 2, gather).with("axis"),
+    op("Gather", 1, 2, gather).with("axis"),
     op("GatherElements", 11, 2, |node| {
         let x = node.input(0)?;
         gather_elements(x, node.axis(0, x.rank())?, node.input(1)?)
@@ -46,6 +46,13 @@ fn gather(node: Node<'_>) -> Result<Expr<'_>> {
 /// Without this, a bad index along one axis could add up to a good linear position.
 pub fn checked(indices: Expr<'_>, size: usize) -> Result<Expr<'_>> {
     indices.builder().iota(size)?.gather(0, indices)
+}
+
+/// Indices into an axis of `size` that may not count from its end: a negative one fails the run.
+pub(super) fn unwrapped(indices: Expr<'_>, size: usize) -> Result<Expr<'_>> {
+    ensure!(indices.dtype().is_int(), "indices must be integers, not {}", indices.ty());
+    let indices = indices.cast(DType::I64)?;
+    (indices - size as i64)?.where_else(indices.less(0)?, indices)
 }
 
 /// The row-major positions in `x` of the elements that `indices` pick along `axis`.
@@ -156,6 +163,18 @@ fn tensor_scatter(node: Node<'_>) -> Result<Expr<'_>> {
     if node.text_or("mode", "linear")? == "circular" {
         places = floored_remainder(places, builder.scalar(DType::I64, shape[axis] as i64)?)?;
     }
+    written_at(cache, axis, places, update)
+}
+
+/// `cache` with `update` at `places` along `axis`. The places broadcast over the axes up to that one.
+pub(super) fn written_at<'p>(
+    cache: Expr<'p>,
+    axis: usize,
+    places: Expr<'p>,
+    update: Expr<'p>,
+) -> Result<Expr<'p>> {
+    let (shape, builder) = (cache.shape(), cache.builder());
+    let places = unwrapped(places, shape[axis])?;
     let lanes =
         builder.iota(shape[..axis].iter().product())?.reshape(&[&shape[..axis], &[1]].concat())?;
     let rows = ((lanes * shape[axis] as i64)? + checked(places, shape[axis]))?;

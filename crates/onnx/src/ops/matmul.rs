@@ -1,19 +1,21 @@
 //! Matrix products.
 
-use tremula_ir::{Binary, Error, Expr, Result, Shape, ensure};
+use tremula_ir::{Binary, DType, Expr, Result, Shape, ensure};
 
-use super::util::{dims, iota_along, plus, scaled, squeezed};
+use super::indexing::{checked, unwrapped};
+use super::util::{dims, iota_along, plus, scaled, squeezed, unsqueezed};
 use super::{Operator, VARIADIC, op};
 use crate::frame::require_supported_rank;
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("MatMul", 6, 2, |node| node.input(0)?.matmul(node.input(1)?)),
-    op("Gemm", 6, 3, gemm).with("alpha beta broadcast transA transB"),
+    op("MatMul", 1, 2, |node| node.input(0)?.matmul(node.input(1)?)),
+    op("Gemm", 1, 3, gemm).with("alpha beta broadcast transA transB"),
+    op("GroupedMatMul", 29, 4, grouped).with("transB").widened(),
     op("Einsum", 12, VARIADIC, einsum).with("equation").widened(),
 ];
 
-fn gemm(node: Node<'_>) -> Result<Expr<'_>> {
+pub(super) fn gemm(node: Node<'_>) -> Result<Expr<'_>> {
     let (mut a, mut b) = (node.input(0)?, node.input(1)?);
     let (alpha, beta, dtype) =
         (node.float_or("alpha", 1.0)?, node.float_or("beta", 1.0)?, a.dtype());
@@ -27,16 +29,44 @@ fn gemm(node: Node<'_>) -> Result<Expr<'_>> {
     if node.flag("transB")? {
         b = b.transpose_matrices()?;
     }
-    if dtype.is_int() && (alpha.fract(), beta.fract()) != (0.0, 0.0) {
-        return Err(Error::unsupported(format!("cannot scale integers by {alpha} and {beta}")));
-    }
     // A plain product with a bias keeps its type, which the compiler rounds once as an epilogue.
-    let wide =
-        if alpha == 1.0 && (beta == 1.0 || beta == 0.0) { dtype } else { dtype.computed_as() };
+    let wide = match (alpha, beta) {
+        (1.0, 0.0 | 1.0) => dtype,
+        _ if dtype.is_int() && (alpha.fract(), beta.fract()) != (0.0, 0.0) => DType::F64,
+        _ => dtype.computed_as(),
+    };
     let product = scaled(a.cast(wide)?.matmul(b.cast(wide)?)?, alpha)?;
     let addend = node.optional(2)?.filter(|_| beta != 0.0);
     let addend = addend.map(|c| scaled(c.cast(wide)?, beta)?.broadcast_to(&product.shape()));
     plus(product, addend.transpose()?)?.cast(dtype)
+}
+
+/// Each row times each of the matrices that it selects.
+fn grouped(node: Node<'_>) -> Result<Expr<'_>> {
+    let (x, mut weights, selected) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    if node.flag("transB")? {
+        weights = weights.transpose_matrices()?;
+    }
+    let ([rows, depth], [groups, _, columns]) = (dims(x)?, dims(weights)?);
+    let [own_rows, choices] = dims(selected)?;
+    ensure!(own_rows == rows, "the indices {} do not fit {}", selected.ty(), x.ty());
+    let selected = checked(unwrapped(selected, groups)?, groups)?;
+    // Few rows fetch their matrices. For more, one product with every matrix is cheaper.
+    let products = if selected.count() < groups {
+        x.reshape(&[rows, 1, 1, depth])?.matmul(weights.gather(0, selected)?)?
+    } else {
+        let all = unsqueezed(x, 0)?.matmul(weights)?.reshape(&[groups * rows, columns])?;
+        all.gather(0, ((selected * rows as i64)? + iota_along(node.builder(), rows, 0, 2))?)?
+    };
+    let biases = |bias| {
+        ensure!(
+            dims(bias)? == [groups, columns],
+            "{} is not a bias for each group",
+            Expr::ty(bias)
+        );
+        Expr::gather(bias, 0, selected)
+    };
+    plus(products.reshape(&[rows, choices, columns])?, node.optional(3)?.map(biases).transpose()?)
 }
 
 /// The name of an axis in an equation. Those that an ellipsis stands for sort first, in order.

@@ -2,21 +2,29 @@
 
 mod activation;
 mod attention;
+mod bits;
 mod cast;
 mod control;
 mod conv;
+mod cumulative;
+mod determinant;
 mod dynamic;
 mod elementwise;
+mod fourier;
 mod generate;
+mod gguf;
 mod graphcore;
 mod grid;
 mod indexing;
 mod integer;
+mod linear_attention;
 mod looping;
 mod loops;
 mod loss;
 mod matmul;
 mod norm;
+mod optimizers;
+mod patches;
 mod pool;
 mod quantize;
 mod random;
@@ -27,6 +35,7 @@ mod roi;
 mod roots;
 mod sequence;
 mod shape;
+mod signal;
 mod slice;
 mod training;
 mod util;
@@ -47,12 +56,16 @@ use crate::node::Node;
 const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
+    bits::OPERATORS,
     cast::OPERATORS,
     control::OPERATORS,
     conv::OPERATORS,
+    cumulative::OPERATORS,
+    determinant::OPERATORS,
     dynamic::OPERATORS,
     elementwise::OPERATORS,
     generate::OPERATORS,
+    gguf::OPERATORS,
     graphcore::OPERATORS,
     graphcore::ctc::OPERATORS,
     graphcore::elementwise::OPERATORS,
@@ -61,10 +74,13 @@ const FAMILIES: &[&[Operator]] = &[
     grid::OPERATORS,
     indexing::OPERATORS,
     integer::OPERATORS,
+    linear_attention::OPERATORS,
     loops::OPERATORS,
     loss::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
+    optimizers::OPERATORS,
+    patches::OPERATORS,
     pool::OPERATORS,
     quantize::OPERATORS,
     random::OPERATORS,
@@ -74,6 +90,7 @@ const FAMILIES: &[&[Operator]] = &[
     roi::OPERATORS,
     sequence::OPERATORS,
     shape::OPERATORS,
+    signal::OPERATORS,
     slice::OPERATORS,
     training::OPERATORS,
 ];
@@ -97,6 +114,12 @@ pub enum Domain {
     Onnx,
     /// PopART's own ops.
     Graphcore,
+    /// ONNX Runtime's own ops.
+    Microsoft,
+    /// Ops that may join the standard.
+    Preview,
+    /// The standard's optimizers.
+    Training,
 }
 
 impl Domain {
@@ -105,14 +128,17 @@ impl Domain {
         match self {
             Self::Onnx => "ai.onnx",
             Self::Graphcore => "ai.graphcore",
+            Self::Microsoft => "com.microsoft",
+            Self::Preview => "ai.onnx.preview",
+            Self::Training => "ai.onnx.preview.training",
         }
     }
 
     /// The versions that are supported. A later one may change what any op means.
     pub const fn opsets(self) -> RangeInclusive<i64> {
         match self {
-            Self::Onnx => 6..=29,
-            Self::Graphcore => 1..=1,
+            Self::Onnx => 1..=29,
+            Self::Graphcore | Self::Microsoft | Self::Preview | Self::Training => 1..=1,
         }
     }
 }

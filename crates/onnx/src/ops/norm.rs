@@ -11,15 +11,20 @@ use super::util::{
 use super::{Operator, Outputs, general, op, outputs};
 use crate::node::Node;
 
+const TRAILING: &str = "axis epsilon stash_type:type";
+
 pub(super) const OPERATORS: &[Operator] = &[
-    op("InstanceNormalization", 6, 3, instance_norm).with("epsilon").widened(),
-    op("GroupNormalization", 18, 3, group_norm).with("epsilon num_groups stash_type=1").widened(),
-    general("LayerNormalization", 17, 3, layer_norm).with("axis epsilon stash_type=1"),
-    op("RMSNormalization", 23, 2, |node| trailing_norm(node, false))
-        .with("axis epsilon stash_type=1"),
-    op("LpNormalization", 6, 1, lp_norm).with("axis p=1|2").widened(),
+    op("InstanceNormalization", 1, 3, instance_norm).with("epsilon").widened(),
+    op("GroupNormalization", 18, 3, group_norm)
+        .with("epsilon num_groups stash_type:type")
+        .widened(),
+    // ONNX Runtime's optimizer puts these two in the default domain, whatever its version.
+    general("LayerNormalization", 1, 3, |node| layer_norm(node, true)).with(TRAILING),
+    general("SimplifiedLayerNormalization", 1, 2, |node| layer_norm(node, false)).with(TRAILING),
+    op("RMSNormalization", 23, 2, |node| trailing_norm(node, false)).with(TRAILING),
+    op("LpNormalization", 1, 1, lp_norm).with("axis p=1|2").widened(),
     op("MeanVarianceNormalization", 9, 1, mean_variance_norm).with("axes epsilon").widened(),
-    op("LRN", 6, 1, local_response_norm).with("alpha beta bias size").widened(),
+    op("LRN", 1, 1, local_response_norm).with("alpha beta bias size").widened(),
 ];
 
 /// The mean and the biased variance along some axes, which they keep with size 1.
@@ -41,6 +46,12 @@ impl<'p> Moments<'p> {
     pub fn inverse_deviation(self, node: Node<'p>) -> Result<Expr<'p>> {
         1.0 / deviation(node, self.variance)?
     }
+}
+
+/// The type to compute numbers of `dtype` in. A `stash_type` can raise it, but not lower it.
+pub(super) fn stash_type(node: Node<'_>, dtype: DType) -> Result<DType> {
+    let is_double = dtype.is_float() && node.dtype("stash_type")? == Some(DType::F64);
+    Ok(if is_double { DType::F64 } else { dtype.computed_as() })
 }
 
 pub(super) fn epsilon(node: Node<'_>) -> Result<f64> {
@@ -76,7 +87,8 @@ fn instance_norm(node: Node<'_>) -> Result<Expr<'_>> {
 
 fn group_norm(node: Node<'_>) -> Result<Expr<'_>> {
     let (x, groups) = (node.input(0)?, node.count("num_groups", None)?);
-    let standardised = normalised(node, grouped(x, groups)?, &[2])?.reshape(&x.shape())?;
+    let stashed = grouped(x, groups)?.cast(stash_type(node, x.dtype())?)?;
+    let standardised = normalised(node, stashed, &[2])?.reshape(&x.shape())?.cast(x.dtype())?;
     // Before opset 21 there is one scale and one bias for each group.
     let parameter = |index| match node.opset() {
         ..21 => repeated(node.input(index)?.reshape(&[groups])?, 0, x.shape()[1] / groups),
@@ -93,26 +105,42 @@ fn trailing_norm(node: Node<'_>, centre: bool) -> Result<Expr<'_>> {
         (LayerNorm { epsilon: Real(epsilon(node)?), centre }, merged(x, axis, x.rank() - 1)?);
     let row_shape = &shape[axis..];
     let fits_a_row = |p: Expr<'_>| p.dtype() == x.dtype() && p.rank() <= row_shape.len();
-    if fits_a_row(scale) && bias.is_none_or(fits_a_row) {
+    let stash = stash_type(node, x.dtype())?;
+    if stash == x.dtype().computed_as() && fits_a_row(scale) && bias.is_none_or(fits_a_row) {
         let as_row = |p| merged(Expr::broadcast_to(p, row_shape)?, 0, row_shape.len() - 1);
         return rows
             .layer_norm(op, Some(as_row(scale)?), bias.map(as_row).transpose()?)?
             .reshape(&shape);
     }
     let wide = scale.dtype().computed_as();
-    let normalised = rows.widen()?.layer_norm(op, None, None)?.reshape(&shape)?.cast(wide)?;
+    let normalised = rows.cast(stash)?.layer_norm(op, None, None)?.reshape(&shape)?.cast(wide)?;
     let spread = |p| Expr::cast(p, wide)?.broadcast_to(&shape);
     plus((normalised * spread(scale))?, bias.map(spread).transpose()?)?.cast(scale.dtype())
 }
 
-fn layer_norm(node: Node<'_>) -> Result<Outputs> {
-    let y = trailing_norm(node, true)?;
+/// The mean and the reciprocal of the deviation over the axes from `first` on.
+pub(super) fn statistics(
+    x: Expr<'_>,
+    first: usize,
+    centre: bool,
+    epsilon: f64,
+) -> Result<[Expr<'_>; 2]> {
+    let axes: Shape = (first..x.rank()).collect();
+    let mean = x.mean(&axes)?;
+    let (mean, centred) = if centre { (mean, (x - mean)?) } else { (mean.zeros_like()?, x) };
+    Ok([mean, (1.0 / ((centred * centred)?.mean(&axes)? + epsilon)?.unary(Unary::Sqrt)?)?])
+}
+
+fn layer_norm(node: Node<'_>, centre: bool) -> Result<Outputs> {
+    let y = trailing_norm(node, centre)?;
     if !node.has_output(1) && !node.has_output(2) {
         return outputs([y]);
     }
-    let x = node.input(0)?.widen()?;
-    let moments = Moments::of(x, node.axis(-1, x.rank())?..x.rank())?;
-    outputs([y, moments.mean.cast(DType::F32)?, moments.inverse_deviation(node)?.cast(DType::F32)?])
+    let x = node.input(0)?;
+    let x = x.cast(stash_type(node, x.dtype())?)?;
+    let dtype = node.dtype("stash_type")?.unwrap_or(DType::F32);
+    let [mean, factor] = statistics(x, node.axis(-1, x.rank())?, centre, epsilon(node)?)?;
+    outputs([y].into_iter().chain(centre.then_some(mean.cast(dtype)?)).chain([factor.cast(dtype)?]))
 }
 
 fn lp_norm(node: Node<'_>) -> Result<Expr<'_>> {

@@ -1,7 +1,7 @@
 //! Pooling.
 
 use tremula_ir::ops::Padding;
-use tremula_ir::{Binary, Error, Expr, Layout, Result, Shape, Span, Unary, Window};
+use tremula_ir::{Binary, Error, Expr, Layout, Result, Shape, Span, Unary, Window, ensure};
 
 use super::roots::{flat_at_zero, root_of_squares};
 use super::util::{
@@ -13,21 +13,21 @@ use super::{Operator, Outputs, general, op, outputs};
 use crate::node::{Node, required};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    general("MaxPool", 6, 1, max_pool).with(window_attributes!("ceil_mode storage_order=0|1")),
-    op("AveragePool", 6, 1, average_pool)
+    general("MaxPool", 1, 1, max_pool).with(window_attributes!("ceil_mode storage_order=0|1")),
+    op("AveragePool", 1, 1, |node| average_pool(node, require_float(node.input(0)?)?))
         .with(window_attributes!("ceil_mode count_include_pad"))
         .widened(),
-    op("LpPool", 6, 1, |node| lp(node, |x| x.pool(Binary::Add, pool_windows(node, x)?.sliding)))
+    op("LpPool", 1, 1, |node| lp(node, |x| x.pool(Binary::Add, pool_windows(node, x)?.sliding)))
         .with(window_attributes!("ceil_mode p"))
         .widened(),
-    op("GlobalMaxPool", 6, 1, |node| {
+    op("GlobalMaxPool", 1, 1, |node| {
         node.input(0).and_then(|x| x.reduce(Binary::Max, &spatial_axes(x)?))
     }),
-    op("GlobalAveragePool", 6, 1, |node| node.input(0).and_then(|x| x.mean(&spatial_axes(x)?))),
-    op("GlobalLpPool", 6, 1, |node| lp(node, |x| x.sum(&spatial_axes(x)?))).with("p").widened(),
+    op("GlobalAveragePool", 1, 1, |node| node.input(0).and_then(|x| x.mean(&spatial_axes(x)?))),
+    op("GlobalLpPool", 1, 1, |node| lp(node, |x| x.sum(&spatial_axes(x)?))).with("p").widened(),
 ];
 
-fn spatial_axes(x: Expr<'_>) -> Result<Shape> {
+pub(super) fn spatial_axes(x: Expr<'_>) -> Result<Shape> {
     Ok((2..shape_of_min_rank(x, 2)?.len()).collect())
 }
 
@@ -57,8 +57,7 @@ fn pool_windows(node: Node<'_>, x: Expr<'_>) -> Result<PoolWindows> {
     Ok(PoolWindows { declared, sliding })
 }
 
-fn average_pool(node: Node<'_>) -> Result<Expr<'_>> {
-    let x = require_float(node.input(0)?)?;
+pub(super) fn average_pool<'p>(node: Node<'p>, x: Expr<'p>) -> Result<Expr<'p>> {
     let PoolWindows { declared, sliding } = pool_windows(node, x)?;
     let counts_padding = node.flag("count_include_pad")?;
     // ONNX's reference implementation counts what `ceil_mode` adds as padding; ONNX Runtime and
@@ -95,7 +94,10 @@ fn average_pool(node: Node<'_>) -> Result<Expr<'_>> {
 /// The `p`-norm, given how to sum.
 fn lp<'p>(node: Node<'p>, sum: impl FnOnce(Expr<'p>) -> Result<Expr<'p>>) -> Result<Expr<'p>> {
     let x = require_float(node.input(0)?)?;
-    match node.count("p", Some(2))? as f64 {
+    // In the first version it is a float.
+    let p = node.float_or("p", 2.0)?;
+    ensure!(p > 0.0, "attribute \"p\" cannot be {p}");
+    match p {
         1.0 => sum(x.unary(Unary::Abs)?),
         2.0 => root_of_squares(sum((x * x)?)?),
         p => flat_at_zero(sum(x.unary(Unary::Abs)?.binary(Binary::Pow, p)?)?)?

@@ -7,10 +7,10 @@ use super::{Operator, op};
 use crate::node::{Node, required};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("RandomUniform", 6, 0, uniform).with("dtype:type high low seed shape"),
-    op("RandomUniformLike", 6, 1, uniform).with("dtype:type high low seed"),
-    op("RandomNormal", 6, 0, normal).with("dtype:type mean scale seed shape"),
-    op("RandomNormalLike", 6, 1, normal).with("dtype:type mean scale seed"),
+    op("RandomUniform", 1, 0, uniform).with("dtype:type high low seed shape"),
+    op("RandomUniformLike", 1, 1, uniform).with("dtype:type high low seed"),
+    op("RandomNormal", 1, 0, normal).with("dtype:type mean scale seed shape"),
+    op("RandomNormalLike", 1, 1, normal).with("dtype:type mean scale seed"),
     op("Bernoulli", 15, 1, bernoulli).with("dtype:type seed"),
     op("Multinomial", 7, 1, multinomial).with("dtype:type sample_size seed"),
 ];

@@ -1,10 +1,8 @@
 //! Recurrent layers, as loops over time. The inputs of all steps are projected in one product.
 
-use std::slice::Iter;
+use tremula_ir::{DType, Expr, Result, Span, Type, ensure};
 
-use tremula_ir::{DType, Error, Expr, Result, Span, Type, Unary, ensure};
-
-use super::activation::{elu, hard_sigmoid, leaky, softplus, softsign, thresholded};
+use super::activation::Activation;
 use super::indexing::reverse_sequences;
 use super::looping::{Iteration, is_long, rolled};
 use super::util::{dims, plus, require_float, require_unrollable, select, stack};
@@ -24,9 +22,9 @@ macro_rules! attributes {
 }
 
 pub(super) const OPERATORS: &[Operator] = &[
-    general("RNN", 6, 6, |node| layer(node, &RNN)).with(attributes!("")),
-    general("GRU", 6, 6, |node| layer(node, &GRU)).with(attributes!("linear_before_reset")),
-    general("LSTM", 6, 8, |node| layer(node, &LSTM)).with(attributes!("input_forget")),
+    general("RNN", 1, 6, |node| layer(node, &RNN)).with(attributes!("")),
+    general("GRU", 1, 6, |node| layer(node, &GRU)).with(attributes!("linear_before_reset")),
+    general("LSTM", 1, 8, |node| layer(node, &LSTM)).with(attributes!("input_forget")),
 ];
 
 const BIASES: usize = 3;
@@ -50,49 +48,6 @@ const GRU: Kind = Kind { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"],
 const LSTM: Kind =
     Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm_step };
 
-#[derive(Clone, Copy)]
-struct Activation<'a> {
-    name: &'a str,
-    alpha: f64,
-    beta: f64,
-}
-
-impl<'a> Activation<'a> {
-    /// Takes from the lists of parameters only those that the function has.
-    fn new(name: &'a str, alphas: &mut Iter<'_, f32>, betas: &mut Iter<'_, f32>) -> Self {
-        let (alpha, beta) = match name {
-            "Affine" => (Some(1.0), Some(0.0)),
-            "ScaledTanh" => (Some(1.0), Some(1.0)),
-            "HardSigmoid" => (Some(0.2), Some(0.5)),
-            "LeakyRelu" => (Some(0.01), None),
-            "ThresholdedRelu" | "Elu" => (Some(1.0), None),
-            _ => (None, None),
-        };
-        let take = |default: Option<f32>, list: &mut Iter<'_, f32>| {
-            default.map_or(0.0, |default| list.next().map_or(default, |&given| given).into())
-        };
-        Self { name, alpha: take(alpha, alphas), beta: take(beta, betas) }
-    }
-
-    fn apply(self, x: Expr<'_>) -> Result<Expr<'_>> {
-        let Self { name, alpha, beta } = self;
-        match name {
-            "Relu" => x.max(0),
-            "Tanh" => x.unary(Unary::Tanh),
-            "Sigmoid" => x.unary(Unary::Sigmoid),
-            "Affine" => (x * alpha)? + beta,
-            "LeakyRelu" => leaky(x, alpha),
-            "ThresholdedRelu" => thresholded(x, alpha),
-            "ScaledTanh" => (x * beta)?.unary(Unary::Tanh)? * alpha,
-            "HardSigmoid" => hard_sigmoid(x, alpha, beta),
-            "Elu" => elu(x, alpha),
-            "Softsign" => softsign(x),
-            "Softplus" => softplus(x),
-            _ => Err(Error::internal(format!("the activation {name} was not refused"))),
-        }
-    }
-}
-
 /// Those of each direction in turn.
 fn activations<'a>(node: Node<'a>, kind: &Kind, directions: usize) -> Result<Vec<Activation<'a>>> {
     let defaults = kind.activations.repeat(directions);
@@ -105,9 +60,10 @@ fn activations<'a>(node: Node<'a>, kind: &Kind, directions: usize) -> Result<Vec
         "it needs {} activations, not {names:?}",
         defaults.len()
     );
-    let mut alphas = node.floats("activation_alpha")?.unwrap_or_default().iter();
-    let mut betas = node.floats("activation_beta")?.unwrap_or_default().iter();
-    Ok(names.into_iter().map(|name| Activation::new(name, &mut alphas, &mut betas)).collect())
+    let list = |name| node.floats(name).map(|x| x.unwrap_or_default().iter().map(|&x| x.into()));
+    let (mut alphas, mut betas) = (list("activation_alpha")?, list("activation_beta")?);
+    let with_parameters = |name| Activation::new(name, || alphas.next(), || betas.next());
+    Ok(names.into_iter().map(with_parameters).collect())
 }
 
 /// One direction of a layer.
@@ -274,6 +230,10 @@ impl<'p> Cell<'p> {
         let steps = projected.shape()[0];
         if is_long(self.node, steps) {
             return self.in_a_loop(kind, projected, &states, lengths);
+        }
+        if steps == 0 {
+            states.push(states[0].broadcast_to(&[0, projected.shape()[1], self.size])?);
+            return Ok(states);
         }
         require_unrollable(steps, "time steps")?;
         let mut history = Vec::new();

@@ -1,17 +1,17 @@
-//! Reductions, running sums and ranking.
+//! Reductions and ranking.
 
 use tremula_ir::ops::TopK;
-use tremula_ir::{Binary, DType, Expr, Result, Shape, Span, Unary};
+use tremula_ir::{Binary, DType, Expr, Result, Shape, Unary};
 
 use super::roots::root_of_squares;
-use super::util::{pad_axis, resolve_axes, squeezed, to_size};
+use super::util::{is_finite, resolve_axes, squeezed, to_size};
 use super::{Operator, Outputs, general, op, outputs};
-use crate::node::{Node, required, resolve_axis};
+use crate::node::{Node, required};
 
 /// A row for a reduction, given as a function of a tensor and its axes.
 macro_rules! reduction {
     ($name:literal, $reduce:expr) => {
-        op($name, 6, 2, |node| reduce(node, $reduce)).with("axes keepdims noop_with_empty_axes")
+        op($name, 1, 2, |node| reduce(node, $reduce)).with("axes keepdims noop_with_empty_axes")
     };
 }
 
@@ -26,11 +26,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     reduction!("ReduceL2", |x, axes| l2_norm(as_float(x)?, axes)).widened(),
     reduction!("ReduceLogSum", |x, axes| as_float(x)?.sum(axes)?.unary(Unary::Log)).widened(),
     reduction!("ReduceLogSumExp", |x, axes| log_sum_exp(as_float(x)?, axes)).widened(),
-    op("ArgMax", 6, 1, |node| arg_extreme(node, true)).with("axis keepdims select_last_index"),
-    op("ArgMin", 6, 1, |node| arg_extreme(node, false)).with("axis keepdims select_last_index"),
+    op("ArgMax", 1, 1, |node| arg_extreme(node, true)).with("axis keepdims select_last_index"),
+    op("ArgMin", 1, 1, |node| arg_extreme(node, false)).with("axis keepdims select_last_index"),
     // A sorted result also serves where none is asked for.
-    general("TopK", 6, 2, top_k).with("axis k largest sorted"),
-    op("CumSum", 11, 2, cumulative_sum).with("exclusive reverse"),
+    general("TopK", 1, 2, top_k).with("axis k largest sorted"),
 ];
 
 fn reduce<'p>(
@@ -60,7 +59,7 @@ pub(super) fn l2_norm<'p>(x: Expr<'p>, axes: &[usize]) -> Result<Expr<'p>> {
 fn log_sum_exp<'p>(x: Expr<'p>, axes: &[usize]) -> Result<Expr<'p>> {
     let peak = x.reduce(Binary::Max, axes)?;
     // Shifting by an infinite peak would give NaN.
-    let shift = peak.where_else(peak.unary(Unary::Abs)?.less(f64::INFINITY)?, 0)?;
+    let shift = peak.where_else(is_finite(peak)?, 0)?;
     (x - shift)?.unary(Unary::Exp)?.sum(axes)?.unary(Unary::Log)? + shift
 }
 
@@ -87,16 +86,4 @@ fn top_k(node: Node<'_>) -> Result<Outputs> {
     let (axis, largest) = (node.axis(-1, x.rank())?, node.int_or("largest", 1)? != 0);
     let (values, indices) = x.top_k(TopK { axis, k: to_size(k)?, largest })?;
     outputs([values, indices])
-}
-
-fn cumulative_sum(node: Node<'_>) -> Result<Expr<'_>> {
-    let x = node.input(0)?;
-    let (axis, backwards) =
-        (resolve_axis(node.known_scalar(1)?.to_i64(), x.rank())?, node.flag("reverse")?);
-    let mut terms = if backwards { x.reverse(axis)? } else { x };
-    if node.flag("exclusive")? {
-        terms = pad_axis(terms, axis, (1, 0), 0)?.narrow(axis, Span::new(0, x.shape()[axis]))?;
-    }
-    let sums = terms.cumsum(axis)?;
-    if backwards { sums.reverse(axis) } else { Ok(sums) }
 }

@@ -7,7 +7,7 @@ use super::util::{
     to_size,
 };
 use super::{Operator, op};
-use crate::node::Node;
+use crate::node::{Node, required};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Resize", 10, 4, resize).with(
@@ -17,7 +17,8 @@ pub(super) const OPERATORS: &[Operator] = &[
          keep_aspect_ratio_policy=stretch|not_larger|not_smaller mode=nearest|linear|cubic \
          nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil",
     ),
-    op("Upsample", 7, 2, resize).with("scales mode=nearest|linear|bilinear"),
+    op("Upsample", 1, 2, resize)
+        .with("height_scale width_scale scales mode=nearest|linear|bilinear"),
 ];
 
 /// How one axis is resized.
@@ -96,6 +97,10 @@ fn stretches(node: Node<'_>, shape: &[usize]) -> Result<Vec<Stretch>> {
     let axes = node.ints("axes")?.map_or_else(all_axes, |axes| resolve_axes(axes, shape.len()))?;
     let (scales, sizes) = match node.floats("scales")? {
         Some(scales) => (scales.iter().map(|&scale| scale.into()).collect(), Vec::new()),
+        None if node.opset() < 7 && !node.has_input(1) => {
+            let scale = |name| required(node.float(name)?, name);
+            (vec![1.0, 1.0, scale("height_scale")?, scale("width_scale")?], Vec::new())
+        }
         None if is_early(node) => (numbers(node, 1)?, numbers(node, 2)?),
         None => (numbers(node, 2)?, numbers(node, 3)?),
     };

@@ -9,23 +9,23 @@ use crate::frame::require_supported_rank;
 use crate::node::{Node, required, resolve_axis};
 
 /// Also stands between a function's results and its caller's outputs.
-pub(crate) const IDENTITY: Operator = general("Identity", 6, 1, |node| outputs([node.value(0)?]));
+pub(crate) const IDENTITY: Operator = general("Identity", 1, 1, |node| outputs([node.value(0)?]));
 
 pub(super) const OPERATORS: &[Operator] = &[
     IDENTITY,
-    general("Shape", 6, 1, shape).with("start end"),
-    general("Size", 6, 1, |node| {
+    general("Shape", 1, 1, shape).with("start end"),
+    general("Size", 1, 1, |node| {
         outputs([Tensor::new(&[], &[node.input_type(0)?.count() as i64])?])
     }),
-    op("Reshape", 6, 2, reshape).with("allowzero"),
-    op("Flatten", 6, 1, flatten).with("axis"),
-    op("Squeeze", 6, 2, squeeze).with("axes"),
-    op("Unsqueeze", 6, 2, unsqueeze).with("axes"),
-    op("Transpose", 6, 1, transpose).with("perm"),
+    op("Reshape", 1, 2, reshape).with("allowzero shape"),
+    op("Flatten", 1, 1, flatten).with("axis"),
+    op("Squeeze", 1, 2, squeeze).with("axes"),
+    op("Unsqueeze", 1, 2, unsqueeze).with("axes"),
+    op("Transpose", 1, 1, transpose).with("perm"),
     op("Expand", 8, 2, expand),
-    op("Tile", 6, 2, tile),
-    op("DepthToSpace", 6, 1, depth_to_space).with("blocksize mode=DCR|CRD"),
-    op("SpaceToDepth", 6, 1, space_to_depth).with("blocksize mode=DCR|CRD"),
+    op("Tile", 1, 3, tile),
+    op("DepthToSpace", 1, 1, depth_to_space).with("blocksize mode=DCR|CRD"),
+    op("SpaceToDepth", 1, 1, space_to_depth).with("blocksize mode=DCR|CRD"),
 ];
 
 fn shape(node: Node<'_>) -> Result<Outputs> {
@@ -41,8 +41,8 @@ fn shape(node: Node<'_>) -> Result<Outputs> {
 pub(super) fn reshape(node: Node<'_>) -> Result<Expr<'_>> {
     let (x, zero_copies) = (node.input(0)?, !node.flag("allowzero")?);
     let sizes = match node.step.operator.domain() {
-        Domain::Onnx => node.known_ints(1)?,
         Domain::Graphcore => node.ints("shape")?.unwrap_or_default().to_vec(),
+        _ => required(node.ints_from(1, "shape")?, "shape")?,
     };
     require_supported_rank(sizes.len())?;
     let impossible = || Error::invalid(format!("cannot reshape {} to {sizes:?}", x.ty()));
@@ -107,7 +107,17 @@ fn expand(node: Node<'_>) -> Result<Expr<'_>> {
 }
 
 fn tile(node: Node<'_>) -> Result<Expr<'_>> {
-    let (x, repeats) = (node.input(0)?, node.known_ints(1)?);
+    let x = node.input(0)?;
+    let repeats = if node.opset() < 6 && node.has_input(2) {
+        // The first version repeats along one axis.
+        let mut repeats = vec![1; x.rank()];
+        let axis = resolve_axis(node.known_scalar(2)?.to_i64(), x.rank())?;
+        repeats[axis] = node.known_scalar(1)?.to_i64();
+        repeats
+    } else {
+        ensure!(!node.has_input(2), "it takes at most 2 inputs");
+        node.known_ints(1)?
+    };
     ensure!(repeats.len() == x.rank(), "cannot tile {} by {repeats:?}", x.ty());
     let (mut spread, mut repeated, mut result) = (Shape::new(), Shape::new(), Shape::new());
     for (size, times) in x.shape().into_iter().zip(repeats) {

@@ -1,7 +1,7 @@
 //! Ops that cut tensors, join them and pad them.
 
 use tremula_ir::ops::Padding;
-use tremula_ir::{Binary, Expr, Result, Shape, Span, Unary, ensure};
+use tremula_ir::{Binary, Expr, Result, Scalar, Shape, Span, Unary, ensure};
 
 use super::elementwise::floored_remainder;
 use super::util::{resolve_axes, to_size};
@@ -9,10 +9,10 @@ use super::{Operator, Outputs, VARIADIC, general, op, outputs};
 use crate::node::{Node, required, resolve_axis};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Slice", 6, 5, slice).with("starts ends axes"),
-    general("Split", 6, 2, split).with("axis split num_outputs"),
-    op("Concat", 6, VARIADIC, concat).with("axis"),
-    op("Pad", 6, 4, pad).with("pads value mode=constant|reflect|edge|wrap"),
+    op("Slice", 1, 5, slice).with("starts ends axes"),
+    general("Split", 1, 2, split).with("axis split num_outputs"),
+    op("Concat", 1, VARIADIC, concat).with("axis"),
+    op("Pad", 1, 4, pad).with("pads paddings value mode=constant|reflect|edge|wrap"),
     op("CenterCropPad", 18, 2, center_crop_pad).with("axes"),
 ];
 
@@ -85,24 +85,33 @@ fn split(node: Node<'_>) -> Result<Outputs> {
     let declared = node.count("num_outputs", Some(count as i64))?;
     ensure!(declared == count, "num_outputs is {declared}, but there are {count} outputs");
     let whole = x.shape()[axis];
-    let sizes =
-        node.ints_from(1, "split")?.filter(|sizes| !sizes.is_empty()).unwrap_or_else(|| {
-            // Only from opset 18 on may the last part be smaller.
-            let part = if node.opset() < 18 { whole / count } else { whole.div_ceil(count) };
-            chunk_sizes(whole, part, count)
-        });
+    let given = match node.opset() {
+        // In the first version the sizes are of the data's type.
+        1 if node.has_input(1) => Some(node.known(1)?.scalars().map(Scalar::to_i64).collect()),
+        _ => node.ints_from(1, "split")?,
+    };
+    let sizes = given.filter(|sizes| !sizes.is_empty()).unwrap_or_else(|| {
+        // Only from opset 18 on may the last part be smaller.
+        let part = if node.opset() < 18 { whole / count } else { whole.div_ceil(count) };
+        chunk_sizes(whole, part, count)
+    });
     ensure!(sizes.len() == count, "there are {count} outputs for the sizes {sizes:?}");
     outputs(split_into(x, axis, &sizes)?)
 }
 
 fn concat(node: Node<'_>) -> Result<Expr<'_>> {
     let parts = node.inputs()?;
-    let axis = resolve_axis(required(node.int("axis")?, "axis")?, parts[0].rank())?;
+    let axis = resolve_axis(
+        required(node.int("axis")?.or((node.opset() < 4).then_some(1)), "axis")?,
+        parts[0].rank(),
+    )?;
     if let [only] = parts[..] { Ok(only) } else { node.builder().concat(&parts, axis) }
 }
 
 fn pad(node: Node<'_>) -> Result<Expr<'_>> {
-    let (x, pads) = (node.input(0)?, required(node.ints_from(1, "pads")?, "pads")?);
+    let (name, other) = if node.opset() < 2 { ("paddings", "pads") } else { ("pads", "paddings") };
+    ensure!(node.ints(other)?.is_none(), "in opset {} it has no {other:?}", node.opset());
+    let (x, pads) = (node.input(0)?, required(node.ints_from(1, name)?, name)?);
     let axes = axes_or_first(node.ints_from(3, "axes")?, x.rank(), x.rank())?;
     ensure!(pads.len() == 2 * axes.len(), "the pads {pads:?} do not match {} axes", axes.len());
     let ends = axes.iter().enumerate().map(|(i, &axis)| (axis, pads[i], pads[axes.len() + i]));

@@ -12,9 +12,9 @@ use crate::mode::exported_for_training;
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    general("BatchNormalization", 6, 5, batch_norm)
+    general("BatchNormalization", 1, 5, batch_norm)
         .with("epsilon is_test momentum spatial training_mode"),
-    general("Dropout", 6, 3, dropout).with("is_test ratio seed"),
+    general("Dropout", 1, 3, dropout).with("is_test ratio seed"),
 ];
 
 /// The inputs of batch normalisation that hold the running mean and the running variance.

@@ -1,7 +1,9 @@
 //! Small pieces of graph and of shape arithmetic that several families share.
 
 use tremula_ir::ops::Padding;
-use tremula_ir::{Builder, DType, Error, Expr, Operand, Result, Scalar, Shape, Span, ensure};
+use tremula_ir::{
+    Builder, DType, Error, Expr, Operand, Result, Scalar, Shape, Span, Unary, ensure,
+};
 
 use crate::frame::require_supported_rank;
 use crate::node::resolve_axis;
@@ -150,6 +152,17 @@ pub fn pad_axis<'p>(
     let mut padding = vec![Padding::default(); x.rank()];
     padding[axis] = Padding::ends(ends);
     x.pad(padding, fill)
+}
+
+/// `x` cut short or padded with zeros, so that `axis`, which it must have, has `size`.
+pub(super) fn resized(x: Expr<'_>, axis: usize, size: usize) -> Result<Expr<'_>> {
+    let kept = x.shape()[axis].min(size);
+    pad_axis(x.narrow(axis, Span::new(0, kept))?, axis, (0, size - kept), 0)
+}
+
+/// Which elements are neither infinite nor NaN.
+pub(super) fn is_finite(x: Expr<'_>) -> Result<Expr<'_>> {
+    x.unary(Unary::Abs)?.less(f64::INFINITY)
 }
 
 /// `x + addend`, if there is one.

@@ -1,7 +1,8 @@
 //! The attributes that describe the sliding windows of convolution and pooling.
 
-use tremula_ir::{Result, Shape, Window, ensure};
+use tremula_ir::{Binary, Expr, Result, Shape, Window, ensure};
 
+use super::util::{iota_along, product};
 use crate::node::Node;
 
 /// The attributes of an op with windows, after its own. Some exporters write an empty `auto_pad`.
@@ -90,4 +91,25 @@ pub(super) fn windows(node: Node<'_>, kernel: &[usize], lengths: &[usize]) -> Re
         }
     }
     Ok(windows)
+}
+
+/// For each axis, where each tap lies at each point of `grid`, counted from the start of the padding.
+///
+/// The results are `[taps, points]`, in the graph of `x`.
+pub(super) fn tap_coordinates<'p>(
+    x: Expr<'p>,
+    windows: &[Window],
+    grid: &[usize],
+) -> Result<Vec<Expr<'p>>> {
+    let kernel: Shape = windows.iter().map(|window| window.size).collect();
+    let coordinate = |sizes: &[usize], axis: usize, along: usize| {
+        let numbers = iota_along(x.builder(), product(sizes.iter().copied()), along, 2)?;
+        let inner = product(sizes[axis + 1..].iter().copied()).max(1);
+        (numbers / inner as i64)?.binary(Binary::Rem, sizes[axis].max(1) as i64)
+    };
+    let along = |(axis, window): (usize, &Window)| {
+        (coordinate(&kernel, axis, 0)? * window.dilation as i64)?
+            + coordinate(grid, axis, 1)? * window.stride as i64
+    };
+    windows.iter().enumerate().map(along).collect()
 }
