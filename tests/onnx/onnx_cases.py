@@ -68,7 +68,7 @@ def model(graph, opset, domains=(), functions=()):
     return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=10)
 
 
-def single(op, opset, *operands, outputs=1, domain="", **attributes):
+def single(op, opset, /, *operands, outputs=1, domain="", **attributes):
     """A model of one node, and its inputs. An operand of `None` is left out."""
     named = {f"x{index}": x for index, x in enumerate(operands)}
     inputs = {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
@@ -91,7 +91,7 @@ def reference(proto, inputs):
     return ReferenceEvaluator(proto).run(None, inputs)
 
 
-def case(op, opset, *operands, oracle=onnx_runtime, expect=None, **attributes):
+def case(op, opset, /, *operands, oracle=onnx_runtime, expect=None, **attributes):
     """A row for `check`. Where no oracle implements the op, `expect` is its only result."""
     if expect is not None:
         oracle = lambda *_: [expect]  # noqa: E731

@@ -22,6 +22,7 @@ mod looping;
 mod loops;
 mod loss;
 mod matmul;
+mod microsoft;
 mod norm;
 mod optimizers;
 mod patches;
@@ -78,6 +79,11 @@ const FAMILIES: &[&[Operator]] = &[
     loops::OPERATORS,
     loss::OPERATORS,
     matmul::OPERATORS,
+    microsoft::attention::OPERATORS,
+    microsoft::blocks::OPERATORS,
+    microsoft::decoder::OPERATORS,
+    microsoft::layers::OPERATORS,
+    microsoft::quantized::OPERATORS,
     norm::OPERATORS,
     optimizers::OPERATORS,
     patches::OPERATORS,
