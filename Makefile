@@ -42,6 +42,7 @@ bench: build $(STAMPS)/full
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.keras_fit
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.new_shapes
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.popart_overheads
 	$(BIN)/python -m benchmarks.popxl_overheads

@@ -11,9 +11,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from benchmarks import networks
-from benchmarks.models import MODELS, OTHER_MODELS, ReferenceModel
+from benchmarks.models import MODELS, OTHER_MODELS, QUANTISED_MINILM, ReferenceModel
 
 OPSET = 20
+PUBLISHED_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 
 
 class OneOutput(torch.nn.Module):
@@ -65,10 +66,11 @@ def export(model: ReferenceModel, path: Path) -> None:
 
 
 def main() -> None:
-    model = replace((MODELS | OTHER_MODELS)[sys.argv[1]], batch=int(sys.argv[2]))
+    known = MODELS | OTHER_MODELS | {QUANTISED_MINILM.name: QUANTISED_MINILM}
+    model = replace(known[sys.argv[1]], batch=int(sys.argv[2]))
     path = Path(sys.argv[3])
-    if model.name == "minilm":
-        shutil.copyfile(hf_hub_download(model.hub_id, "onnx/model.onnx"), path)
+    if model.name in PUBLISHED_FILES:
+        shutil.copyfile(hf_hub_download(model.hub_id, PUBLISHED_FILES[model.name]), path)
     else:
         export(model, path)
 

@@ -5,7 +5,7 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,8 @@ MODELS = {
         ReferenceModel("distilgpt2", "distilbert/distilgpt2", _TEXT),
     )
 }
+
+QUANTISED_MINILM = replace(MODELS["minilm"], name="minilm-int8")
 
 OTHER_MODELS = {
     model.name: model

@@ -1,5 +1,6 @@
 //! The compiler, the kernels and the runtime together, judged by the reference interpreter.
 
+mod bytes;
 mod chains;
 mod gradients;
 mod harness;
