@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 RUST_SOURCES := $(wildcard Cargo.toml Cargo.lock .cargo/config.toml) $(shell find crates)
 EXTENSION := python/tremula/_core.abi3.so
 
-.PHONY: demo build test test-full test-install fuzz bench lint
+.PHONY: demo build test test-full test-install fuzz bench lint validate-ipu fit-ipu
 # Two pip processes must not write to one environment, and benchmarks need a quiet machine.
 .NOTPARALLEL:
 
@@ -46,6 +46,10 @@ bench: build $(STAMPS)/full
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.popart_overheads
 	$(BIN)/python -m benchmarks.popxl_overheads
+
+# Each takes CSV=FILE, which make passes on in the environment.
+validate-ipu fit-ipu:
+	@cargo run --quiet --package tremula-ipu --example calibrate -- $(@:-ipu=) "$$CSV"
 
 lint: $(STAMPS)/lint
 	cargo fmt --all --check

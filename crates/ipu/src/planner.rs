@@ -188,7 +188,8 @@ impl Search<'_> {
                     let blocks =
                         piece.terms.div_ceil(unit.inputs) * piece.columns.div_ceil(unit.outputs);
                     let streaming = piece.rows.next_multiple_of(WORKERS) * unit.cycles_per_row;
-                    blocks as f64 * (constants.block_cycles + streaming as f64)
+                    let sliding = if shape.axes.is_empty() { 1.0 } else { constants.window_factor };
+                    sliding * blocks as f64 * (constants.block_cycles + streaming as f64)
                 }
                 None => rows * terms * columns / constants.plain_macs_per_cycle,
             };
