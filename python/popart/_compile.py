@@ -4,6 +4,7 @@ import os
 from typing import Literal, NamedTuple
 
 from . import _native
+from ._estimate import IpuSettings, ipu_settings_of
 from ._logging import getLogger
 from ._options import SessionOptions, asks_for_half, cache_key, flag
 
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     prefetch_depth: int = 0
     # Whether the program's replicas are shared among the processes of a job.
     distributed: bool = False
+    ipu: IpuSettings = IpuSettings()
 
 
 def _merges_collectives(options: SessionOptions) -> bool:
@@ -79,6 +81,7 @@ def settings_of(options: SessionOptions, *cache_variables: str) -> Settings:
         bucket_bytes=None if _merges_collectives(options) else 0,
         prefetch_depth=_prefetch_depth(options),
         offload_dir=os.environ.get("TREMULA_OFFLOAD_DIR") or None,
+        ipu=ipu_settings_of(options),
     )
 
 

@@ -226,12 +226,24 @@ OPTIONS = (
     ),
     *_rows(
         Effect.IPU_ESTIMATE,
-        "These trade an IPU's memory for its time.",
+        "The share of a tile's memory that a product may use while it runs.",
         {
-            "subgraphCopyingStrategy": enums.SubgraphCopyingStrategy.OnEnterAndExit,
             "convolutionOptions:availableMemoryProportion": "0.6",
             "matmulOptions:availableMemoryProportion": "0.6",
         },
+    ),
+    *_rows(
+        Effect.IPU_ESTIMATE,
+        "Whether equal ops share their code, and when shared code is given its inputs.",
+        {
+            "enableOutlining": True,
+            "subgraphCopyingStrategy": enums.SubgraphCopyingStrategy.OnEnterAndExit,
+        },
+    ),
+    *_rows(
+        Effect.IPU_ESTIMATE,
+        "These tiles do not compute, and transfers overlap with the work of the others.",
+        {"numIOTiles": 0},
     ),
     *_no_meaning(
         "Entries that this page does not list tune Poplar's code generation or its reports.",
@@ -247,7 +259,6 @@ OPTIONS = (
     *_no_meaning(
         "A CPU has no tiles, and a host copy is a copy in memory.",
         {
-            "numIOTiles": 0,
             "rearrangeAnchorsOnHost": True,
             "rearrangeStreamsOnHost": False,
             "enableMergeExchange": True,
@@ -256,9 +267,8 @@ OPTIONS = (
         },
     ),
     *_no_meaning(
-        "Outlining saves code memory on an IPU. Here all steps share the same kernels.",
+        "These tune outlining. On the host all steps share the same kernels.",
         {
-            "enableOutlining": True,
             "outlineThreshold": 1.0,
             "outlineSequenceBreakCost": 10000.0,
             "enableOutliningCopyCostPruning": True,

@@ -20,8 +20,7 @@ object through `ir._pb_ir.getSessionOptions()`. Setting a field that does not ex
 _MEANINGS = {
     Effect.ACTS: "These change the results, the plan or the report.",
     Effect.ALWAYS_ON: "Tremula behaves in this way whatever the value.",
-    Effect.IPU_ESTIMATE: "These matter only to an estimate of a program's cost on an IPU, which "
-    "Tremula does not make yet.",
+    Effect.IPU_ESTIMATE: "These act only on the [IPU estimate](ipu-estimate.md).",
     Effect.NO_MEANING: "These are stored and change nothing, for the reason given.",
 }
 

@@ -160,7 +160,7 @@ class Scopes:
     def setAvailableMemoryProportion(
         self, nodeOutputName: Outputs, availableMemoryProportion: float
     ) -> None:
-        """Records the share of an IPU's memory that an op may use."""
+        """Sets the share of a tile's memory that an op may use, in the IPU estimate."""
         if not 0 < availableMemoryProportion <= 1:
             raise popart_exception("availableMemoryProportion must be in (0,1]")
         self._set(nodeOutputName, "__available_memory", float(availableMemoryProportion))
@@ -183,7 +183,7 @@ class Scopes:
             self._set(nodeOutputName, f"__serialize_matmul_{name}", value)
 
     def setPartialsType(self, nodeOutputName: Outputs, partialsType: str) -> None:
-        """Records the type of one op's partial sums. Only the session's options act on them."""
+        """Sets one op's partial sums in the IPU estimate. Results follow the session's options."""
         if partialsType.upper() not in ("FLOAT", "HALF"):
             raise popart_exception(f'a partials type is "FLOAT" or "HALF", not {partialsType!r}')
         self._set(nodeOutputName, _PARTIALS, partialsType)

@@ -16,7 +16,7 @@ from tremula._core import _Job
 from . import _compile, _export, _flow, _native, _options
 from ._dataflow import DataFlow
 from ._devices import DeviceInfo
-from ._enums import DeviceConnectionType, DeviceType, IrSerializationFormat
+from ._enums import DeviceConnectionType, DeviceType, IrSerializationFormat, VirtualGraphMode
 from ._exceptions import popart_exception, popart_runtime_error
 from ._logging import getLogger
 from ._options import SessionOptions
@@ -96,7 +96,13 @@ class Session:
         if embedded not in (None, str(flow.replicas)):
             raise popart_exception(f"the model is for {embedded} replicas, not {flow.replicas}")
         self._source, self._model = source, model
-        self._settings = _flow.scaled_out(self._settings, self._options, flow, model.has_stages())
+        settings = _flow.scaled_out(self._settings, self._options, flow, model.has_stages())
+        stage_ipus, layers = model.ipu_hints()
+        ipus = 1 if self._options.virtualGraphMode is VirtualGraphMode.Off else flow.ipus
+        ipu = settings.ipu.on(self._device)._replace(
+            ipus=ipus, stage_ipus=stage_ipus, layers=layers
+        )
+        self._settings = settings._replace(ipu=ipu)
         self._program, uses = model.program()
         self._traffic = Traffic(model, uses, flow, self.replicationFactor)
         self._host_weights = dict(model.weights())

@@ -49,9 +49,7 @@ class Compiled:
             needs_running_mean = self._translation.needs_running_mean
         session = session_options(options, capture.ipus, is_training, needs_running_mean)
         progress.advance()
-        self.device = Device(
-            capture, self.traffic.fetches, session, options.device_iterations, recipe
-        )
+        self.device = Device(capture, self.traffic.fetches, session, options, recipe)
         progress.advance()
         self.device.load()
         progress.advance()

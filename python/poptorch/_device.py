@@ -10,6 +10,7 @@ import torch
 import popart
 from popart import _native
 from popart._compile import load, settings_of
+from popart._estimate import IpuSettings
 from popart._flow import flow_of, scaled_out
 from popart._options import check
 from popart._recipe import Recipe
@@ -18,6 +19,7 @@ from tremula._core import _Job
 from ._capture.model import LOSS, Capture
 from ._host_calls import Exchange
 from ._tensors import NamedType, elements, empty, memory, named_type
+from .options import Options
 from .poptorch_core import Error, _as_poptorch_errors
 
 _SEED, _ITERATIONS = "tremula/seed", "tremula/iterations"
@@ -44,7 +46,7 @@ class Device:
         capture: Capture,
         fetches: Sequence[Fetch],
         session: popart.SessionOptions,
-        iterations: int,
+        options: Options,
         recipe: Recipe | None,
     ) -> None:
         record, self._host_calls = capture.record, capture.host_calls
@@ -53,9 +55,10 @@ class Device:
             check(session, is_training=recipe is not None)
             settings, batches = (
                 settings_of(session, "POPTORCH_CACHE_DIR"),
-                popart.DataFlow(iterations, {}),
+                popart.DataFlow(options.device_iterations, {}),
             )
             flow = flow_of(batches, popart.InputShapeInfo(), _ANY_DEVICE, session, settings)
+            settings = settings._replace(ipu=_for_estimate(settings.ipu, capture, options))
             self._settings = scaled_out(settings, session, flow, has_stages=True)
             training = None if recipe is None else (LOSS, recipe)
             self._step, variables, fetched = _native.recorded_step(record, flow, fetches, training)
@@ -146,6 +149,17 @@ class Device:
     def report(self) -> str:
         """The steps of the plan, and its memory."""
         return self._loaded.report(True, True, True, False)
+
+
+def _for_estimate(settings: IpuSettings, capture: Capture, options: Options) -> IpuSettings:
+    return settings._replace(
+        interface="Poptorch",
+        version=f"ipu{options.ipu_version if options.exists('ipu_version') else 2}",
+        io_tiles=str(options.TensorLocations.toDict().get("numIOTiles", settings.io_tiles)),
+        ipu_proportions=[(ipu, str(x)) for ipu, x in options.available_memory_proportion.items()],
+        stage_ipus=capture.ipus,
+        layers=[(place, None, x, None) for place, x in capture.memory_proportions.items()],
+    )
 
 
 def _stacked(ty: tuple[str, Sequence[int]], count: int) -> NamedType:

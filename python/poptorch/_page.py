@@ -91,15 +91,14 @@ OPTIONS: dict[Effect, dict[str, str]] = {
         ),
     },
     Effect.IPU_ESTIMATE: {
-        "setAvailableMemoryProportion": (
-            "It trades an IPU's memory for its time. Tremula makes no such estimate yet."
+        "setAvailableMemoryProportion TensorLocations.numIOTiles": (
+            "They act only on the [IPU estimate](ipu-estimate.md)."
         ),
     },
     Effect.NO_MEANING: {
-        (
-            "useIpuId useIpuModel syncPattern TensorLocations.numIOTiles "
-            "Training.setConvolutionDithering"
-        ): ("The host has no IPUs and no tiles."),
+        "useIpuId useIpuModel syncPattern Training.setConvolutionDithering": (
+            "The host has no IPUs and no tiles."
+        ),
         "TensorLocations.setAccumulatorLocation": (
             "Accumulators last only for one update, and lie in the arena."
         ),

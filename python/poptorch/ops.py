@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from popart._estimate import own_proportion
+
 from ._capture.graph import Body
 from ._capture.recorder import ACTIVE, Recorder
 from ._host_calls import HostCall
@@ -65,7 +67,10 @@ def nop(tensor: Tensor) -> Tensor:
 
 
 def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
-    """Gives `tensor`. The proportion matters only on an IPU."""
+    """Gives `tensor`. In the IPU estimate, the product that it comes from has the proportion."""
+    recorder, proportion = ACTIVE.get(), own_proportion(available_memory_proportion)
+    if recorder is not None and proportion is not None and isinstance(tensor, Tensor):
+        recorder.graph.limit_memory(recorder.tensors.alias_of(tensor).owner.value, proportion)
     return tensor
 
 

@@ -163,7 +163,7 @@ class Options(Settings):
     def setAvailableMemoryProportion(
         self, available_memory_proportion: dict[str, float]
     ) -> "Options":
-        """Stored only. The keys are `IPU0`, `IPU1` and so on."""
+        """For the IPU estimate. The keys are `IPU0`, `IPU1` and so on."""
         name, proportions = "available_memory_proportion", {}
         for key, proportion in checked(name, available_memory_proportion, dict).items():
             require(

@@ -11,9 +11,9 @@ _INTRODUCTION = """\
 
 <!-- Generated: python -m popxl._ops_page > docs/popxl-ops.md -->
 
-Every op of [`popxl`](popxl.md). These arguments tune an IPU and have no meaning here:
-`available_memory_proportion`, `available_memory_proportions`, `enable_conv_dithering`,
-`no_overlap`, `momentum`, `sorted`, `storage_order` and `W`.
+Every op of [`popxl`](popxl.md). The available memory proportion of a product or a convolution acts
+on the [IPU estimate](ipu-estimate.md). That of another op has no meaning here, nor have
+`enable_conv_dithering`, `no_overlap`, `momentum`, `sorted`, `storage_order` and `W`.
 """
 
 

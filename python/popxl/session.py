@@ -53,7 +53,7 @@ def _device_of(description: str | DeviceInfo, ir: Ir) -> DeviceInfo:
     )
 
 
-def _compiled(ir: Ir) -> dict[ExecutionContext, _native.Loaded]:
+def _compiled(ir: Ir, device: DeviceInfo) -> dict[ExecutionContext, _native.Loaded]:
     """The program of each entry point that has one, unless compiling is off."""
     options = ir._pb_ir.getSessionOptions()
     _options.check(options, has_batch_loop=False)
@@ -61,7 +61,8 @@ def _compiled(ir: Ir) -> dict[ExecutionContext, _native.Loaded]:
         ir._graphs.require_unambiguous()
     loaded: dict[ExecutionContext, _native.Loaded] = {}
     settings = _compile.settings_of(options, "POPXL_CACHE_DIR")
-    settings = settings._replace(distributed=options.enableDistributedReplicatedGraphs)
+    ipu = settings.ipu.on(device)._replace(interface="Popxl", layers=ir._graphs.ipu_hints()[1])
+    settings = settings._replace(distributed=options.enableDistributedReplicatedGraphs, ipu=ipu)
     checks_scales = options.throwIfLog2ScaleTensorNotInRange
     for entry in ExecutionContext:
         program, warnings = ir._graphs.program(
@@ -96,7 +97,7 @@ class Session:
         ir._sync_replicas()
         is_distributed = ir._pb_ir.getSessionOptions().enableDistributedReplicatedGraphs
         self._homes = ir._graphs.variables(is_distributed)
-        self._programs = _compiled(ir)
+        self._programs = _compiled(ir, self._device)
         self._loaded = self._programs.get(ExecutionContext.Normal)
         ir._is_frozen = True
         self._transfers, self._pb_session = Transfers(ir), _PbSession(self)

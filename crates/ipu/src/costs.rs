@@ -4,13 +4,13 @@
 //! from round counts of instructions.
 
 use rustc_hash::FxHashMap;
-use tremula_ir::{Binary, Exchange, Graph, Node, Op, Unary, ValueId, Window};
+use tremula_ir::{Binary, DType, Exchange, Graph, Node, Op, Unary, ValueId, Window};
 
 use crate::machine::{EXCHANGE_BYTES_PER_CYCLE, SYNC_CYCLES};
 use crate::planner::{self, Plan, Problem};
 use crate::product::Shape;
 use crate::settings::is_gradient;
-use crate::trace::{Action, Step, Trace};
+use crate::trace::{Action, Step, Trace, is_view, widens};
 use crate::{Cycles, Model, Settings};
 
 /// An arithmetic instruction takes a vector of 8 bytes, and its loads and its store another cycle.
@@ -61,6 +61,20 @@ pub(crate) fn elementwise_cycles(graph: &Graph, node: &Node, settings: &Settings
     instructions * settings.bytes_of(graph.ty(node.results[0])) as f64 / STREAMED_BYTES_PER_CYCLE
 }
 
+/// The type of a product's operands, or that from which both were widened.
+fn stored_dtype(graph: &Graph, node: &Node) -> DType {
+    let keeps_numbers =
+        |x: &&Node| (is_view(&x.op) && !matches!(x.op, Op::BitCast(_))) || widens(graph, x);
+    let source = |operand: usize| {
+        let below =
+            |&value: &ValueId| Some(graph.producer(value).filter(keeps_numbers)?.operands[0]);
+        let values = std::iter::successors(Some(node.operands[operand]), below);
+        graph.ty(values.last().unwrap_or(node.operands[operand])).dtype
+    };
+    let (left, right) = (source(0), source(1));
+    if left.size() == right.size() { left } else { graph.ty(node.operands[0]).dtype }
+}
+
 struct Coster<'a> {
     model: Model<'a>,
     plans: FxHashMap<Problem, Plan>,
@@ -95,14 +109,21 @@ impl Coster<'_> {
         let (own, of_ipu) = (settings.layer(&node.origin), settings.ipu_proportions.get(&ipu));
         let proportion = own.memory_proportion.or(of_ipu.copied());
         let proportion = proportion.unwrap_or(settings.memory_proportion.get(is_convolution));
-        let is_half = own.half_partials.unwrap_or(settings.half_partials.get(is_convolution));
-        let dtype = graph.ty(node.operands[0]).dtype;
-        let element_bytes = settings.element_bytes(dtype).max(2);
-        let operands = node.operands.iter().map(|&x| settings.bytes_of(graph.ty(x)));
+        let dtype = stored_dtype(graph, node);
+        // A product says its own partials by its op, or by widening its operands.
+        let is_half = match (&node.op, dtype == graph.ty(node.operands[0]).dtype) {
+            (Op::HalfProduct(_), _) => true,
+            _ if dtype.is_tiny() => true,
+            (_, false) => false,
+            _ => own.half_partials.unwrap_or(settings.half_partials.get(is_convolution)),
+        };
+        let least_bytes = if dtype.is_tiny() { machine.least_element_bytes() } else { 2 };
+        let element_bytes = settings.element_bytes(dtype).max(least_bytes);
+        let operands = node.operands.iter().map(|&x| graph.ty(x).count() as u64 * element_bytes);
         let problem = Problem {
             shape,
             element_bytes,
-            partial_bytes: if is_half { element_bytes } else { 4 },
+            partial_bytes: if is_half { element_bytes.max(2) } else { 4 },
             rearranged_bytes: if is_gradient(&node.origin) { operands.sum() } else { 0 },
             tile_limit: (proportion * machine.tile_bytes as f64) as u64,
         };

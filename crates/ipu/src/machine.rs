@@ -115,11 +115,16 @@ impl Machine {
         if self.chip == Chip::Mk1 { 128 << 10 } else { 208 << 10 }
     }
 
+    /// The size of the narrowest float that the matrix unit takes.
+    pub(crate) fn least_element_bytes(&self) -> u64 {
+        if self.chip == Chip::C600 { 1 } else { 2 }
+    }
+
     /// The unit for elements and partial sums of these sizes. From Mk2 on it is twice as wide,
     /// unless float16 is summed in float32.
     pub(crate) fn matrix_unit(&self, element_bytes: u64, partial_bytes: u64) -> MatrixUnit {
-        let is_wide = self.chip != Chip::Mk1 && element_bytes == partial_bytes;
-        let (inputs, cycles_per_row) = if element_bytes > 2 { (8, 8) } else { (16, 4) };
+        let is_wide = self.chip != Chip::Mk1 && partial_bytes <= element_bytes.max(2);
+        let (inputs, cycles_per_row) = (32 / element_bytes, 2 * element_bytes.max(2));
         MatrixUnit { inputs, outputs: if is_wide { 16 } else { 8 }, cycles_per_row }
     }
 

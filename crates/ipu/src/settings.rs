@@ -43,6 +43,8 @@ pub struct Settings {
     pub kernel_code: bool,
     /// Changes to the program that are only supposed.
     pub what_if: WhatIf,
+    /// Why an option could not be read, if one could not. There is then no estimate.
+    pub fault: Option<String>,
 }
 
 /// A value for each kind of product.
@@ -108,6 +110,7 @@ impl Default for Settings {
             copies_just_in_time: false,
             kernel_code: true,
             what_if: WhatIf::default(),
+            fault: None,
         }
     }
 }
@@ -117,7 +120,9 @@ impl Settings {
     pub fn machine(&self) -> Result<Machine> {
         let whole = self.chip.machine();
         let (tiles, io_tiles) = (self.tiles.unwrap_or(whole.tiles), self.io_tiles);
-        let problem = if !(1..=whole.tiles).contains(&tiles) {
+        let problem = if let Some(fault) = &self.fault {
+            fault.clone()
+        } else if !(1..=whole.tiles).contains(&tiles) {
             format!("a {} has from 1 to {} tiles, not {tiles}", whole.name, whole.tiles)
         } else if io_tiles >= tiles {
             format!("{io_tiles} IO tiles leave none of {tiles} tiles to compute")
@@ -151,8 +156,8 @@ impl Settings {
     /// What holds for the place that a node comes from, or is the gradient of.
     pub(crate) fn layer(&self, origin: &Origin) -> LayerSettings {
         let place = origin.description().unwrap_or_default();
-        let forward = || self.layers.get(place.strip_prefix(GRADIENT_PREFIX)?);
-        self.layers.get(place).or_else(forward).copied().unwrap_or_default()
+        let forward = place.strip_prefix(GRADIENT_PREFIX).unwrap_or(place);
+        self.layers.get(forward).copied().unwrap_or_default()
     }
 
     /// The size of an element on an IPU, which has no 64-bit types.

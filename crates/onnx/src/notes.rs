@@ -24,6 +24,12 @@ pub const ABORT: &str = "Abort Program";
 const CHECKPOINT: i64 = 1;
 const RECOMPUTE: i64 = 2;
 
+/// How the origins of the nodes that come from `node` describe it.
+pub fn place(node: &NodeProto) -> String {
+    let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
+    format!("{} {:?}", node.op_type, name.map_or("", String::as_str))
+}
+
 /// The integer attribute `name` of `node`, if it has one.
 pub fn int(node: &NodeProto, name: &str) -> Option<i64> {
     node.attribute.iter().find(|attribute| attribute.name == name)?.i

@@ -100,6 +100,8 @@ class Graph:
         self.stage: int | None = None
         # The number of loops and conditions around those calls.
         self.depth = 0
+        # The available memory proportions of products, by how the core describes their places.
+        self.memory_proportions: dict[str, float] = {}
         self._ids = itertools.count()
         self._constant_calls: dict[int, tuple[Call, list[Value]]] = {}
 
@@ -150,6 +152,13 @@ class Graph:
 
     def detached(self, x: Value) -> Value:
         return self.apply("detach", x) if x.is_active else x
+
+    def limit_memory(self, value: Value, proportion: float) -> None:
+        """Gives a proportion to the last product that was made no later than `value`."""
+        for op, _, results, place, _ in reversed(self.calls):
+            if results[0][0] <= value.id and OPERATORS.get(op) == "Products and convolution":
+                self.memory_proportions[f"{op.split('.')[0]} in {place}"] = proportion
+                return
 
     @contextlib.contextmanager
     def body(self) -> Iterator[list[Call]]:

@@ -40,6 +40,8 @@ class Capture:
     # The IPU of each stage.
     ipus: list[int]
     host_calls: list[HostCall]
+    # For the IPU estimate. A file of the first release has none.
+    memory_proportions: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -101,6 +103,7 @@ def capture(
         written,
         placement.ipus or [0],
         recorder.host_calls,
+        graph.memory_proportions,
     )
 
 

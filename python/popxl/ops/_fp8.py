@@ -48,7 +48,8 @@ def matmul_pow2scaled(
     lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
 ) -> Tensor:
     """The product of 8-bit floats times `2 ** log2_scale`, as float16."""
-    return _scaled(matmul(_widened(lhs), _widened(rhs)), log2_scale, dtypes.float16)
+    result = matmul(_widened(lhs), _widened(rhs), available_memory_proportion)
+    return _scaled(result, log2_scale, dtypes.float16)
 
 
 def conv_pow2scaled(
@@ -64,7 +65,8 @@ def conv_pow2scaled(
     enable_conv_dithering: Iterable[int] | None = None,
 ) -> Tensor:
     """`conv` of 8-bit floats times `2 ** log2_scale`, as float16."""
-    result = conv(_widened(t), _widened(weight), stride, padding, dilation, groups, pad_type)
+    window = stride, padding, dilation, groups, pad_type
+    result = conv(_widened(t), _widened(weight), *window, available_memory_proportions)
     return _scaled(result, log2_scale, dtypes.float16)
 
 
@@ -84,5 +86,5 @@ def conv_transpose_pow2scaled(
 ) -> Tensor:
     """`conv_transpose` of 8-bit floats times `2 ** log2_scale`, as float16."""
     window = stride, padding, dilation, groups, pad_type, output_padding, output_shape
-    result = conv_transpose(_widened(t), _widened(weight), *window)
+    result = conv_transpose(_widened(t), _widened(weight), *window, available_memory_proportions)
     return _scaled(result, log2_scale, dtypes.float16)

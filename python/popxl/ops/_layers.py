@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from popart._estimate import own_proportion
 from popxl import dtypes
 from popxl.tensor import Tensor
 
@@ -17,6 +18,12 @@ def partials(*types: dtypes.dtype | str | None) -> dict[str, Any]:
     return {"partials": choice("the type of partial sums", name, ("float16", "float32"))}
 
 
+def proportion(given: Any) -> dict[str, Any]:
+    """The attribute for an op's available memory proportion, if it was given one."""
+    share = own_proportion(given)
+    return {} if share is None else {"memory_proportion": share}
+
+
 def matmul(
     lhs: Tensor,
     rhs: Tensor,
@@ -25,7 +32,7 @@ def matmul(
     partials_type: dtypes.dtype | None = None,
 ) -> Tensor:
     """The matrix product, by NumPy's rules. It is rounded once, to `output_type` if given."""
-    sums = partials(partials_type)
+    sums = partials(partials_type) | proportion(available_memory_proportion)
     if output_type is None or output_type is checked(lhs).dtype:
         return onnx("MatMul", lhs, rhs, **sums)
     if lhs.dtype is checked(rhs).dtype is dtypes.float16 and "float16" not in sums.values():

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from popxl.tensor import Tensor
 
 from ._apply import checked, choice, ints, onnx
-from ._layers import partials
+from ._layers import partials, proportion
 
 PadType: TypeAlias = Literal["not_set", "same_upper", "same_lower", "valid"]
 _Sizes: TypeAlias = Iterable[int] | None
@@ -51,7 +51,8 @@ def conv(
 ) -> Tensor:
     """Correlates `t` with weights of the shape `[out, in / groups, taps...]`."""
     window = _window(stride, padding, dilation, pad_type)
-    return onnx("Conv", t, weight, group=groups, **window, **partials(*partials_types or ()))
+    sums = partials(*partials_types or ()) | proportion(available_memory_proportions)
+    return onnx("Conv", t, weight, group=groups, **window, **sums)
 
 
 def conv_transpose(
@@ -74,7 +75,7 @@ def conv_transpose(
         window["output_padding"] = extra
     if sizes := ints(output_shape or ()):
         window["output_shape"] = sizes[2 - checked(t).rank :]
-    sums = partials(*partials_types or ())
+    sums = partials(*partials_types or ()) | proportion(available_memory_proportions)
     return onnx("ConvTranspose", t, weight, group=groups, **window, **sums)
 
 

@@ -43,6 +43,7 @@ class Loops(NamedTuple):
     overlaps_stages: bool = True
     # None leaves it to the configuration.
     offloads_state: bool | None = None
+    placement: system.Placement = system.Placement()
 
 
 class Recipe(NamedTuple):
@@ -82,7 +83,9 @@ class Executable:
         self._names: dict[int, str] = {}
         self._captured: dict[str, Any] = {}
         settings = self._system.settings(
-            has_stages=len(trace.found.stages) > 1, overlaps=loops.overlaps_stages
+            has_stages=len(trace.found.stages) > 1,
+            overlaps=loops.overlaps_stages,
+            placement=loops.placement,
         )
         self.step = _TracedStep(self._recipe(trace, update), settings)
         self._variables = self.step.variables()

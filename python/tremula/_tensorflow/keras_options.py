@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from popart._estimate import PROPORTION
+
 from .enums import GradientAccumulationReductionMethod, PipelineSchedule
 
 # These steer the IPU's memory and code. Here there is one way to do each.
@@ -10,13 +12,11 @@ _STORED_ONLY = {
     "backward_propagation_stages_poplar_options",
     "batch_serialization_iterations",
     "continuous_weight_updates",
-    "forward_propagation_stages_poplar_options",
     "name",
     "offload_activations",
     "offload_gradient_accumulation_buffers",
     "offload_weights",
     "recomputation_mode",
-    "replicated_optimizer_state_sharding",
     "replicated_weight_sharding",
     "weight_update_poplar_options",
 }
@@ -32,6 +32,9 @@ class Accumulation:
     device_mapping: list[Any] | None = None
     averages_logs: bool = False
     overlaps: bool = True
+    # These two are for the IPU estimate. A stage's proportion is empty if it has none of its own.
+    shards_state: bool = False
+    stage_proportions: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, steps: Any, method: Any, others: dict[str, Any]) -> "Accumulation":
@@ -44,6 +47,8 @@ class Accumulation:
         others = {name: value for name, value in others.items() if name not in _STORED_ONLY}
         offloads = others.pop("offload_weight_update_variables", None)
         schedule = PipelineSchedule(others.pop("pipeline_schedule", None) or 0)
+        shards = others.pop("replicated_optimizer_state_sharding", None)
+        stages = others.pop("forward_propagation_stages_poplar_options", None)
         if others:
             raise TypeError(f"These options are not supported: {', '.join(others)}")
         return cls(
@@ -51,7 +56,15 @@ class Accumulation:
             method=GradientAccumulationReductionMethod.parse(method).name,
             offloads_state=offloads,
             overlaps=schedule is not PipelineSchedule.Sequential,
+            shards_state=bool(shards),
+            stage_proportions=[_proportion_of(stage) for stage in stages or ()],
         )
+
+
+def _proportion_of(stage: Any) -> str:
+    """That of a `PipelineStageOptions` for matmuls, or else for convolutions."""
+    kinds = (getattr(stage, name, None) or {} for name in ("matmul_options", "convolution_options"))
+    return next((str(options[PROPORTION]) for options in kinds if PROPORTION in options), "")
 
 
 @dataclass

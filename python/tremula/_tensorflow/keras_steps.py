@@ -85,6 +85,11 @@ class StepFunction:
             keeps_all=self.kind == "predict" or is_asynchronous or options.averages_logs,
             overlaps_stages=options.overlaps and (self.kind != "train" or bool(traced.update)),
             offloads_state=options.offloads_state,
+            placement=system.Placement(
+                tuple(max([0, *tf.nest.flatten(x)]) for x in options.device_mapping or ()),
+                tuple(options.stage_proportions),
+                options.shards_state,
+            ),
         )
         known = self._executables.get(key := self._key(spec))
         if known is None or not known.is_for(loops):

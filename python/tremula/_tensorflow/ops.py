@@ -93,7 +93,7 @@ def normalise_image(
 
 @dataclass
 class PipelineStageOptions:
-    """Options for Poplar's libraries in one stage, which are only stored."""
+    """Poplar's options for one stage. Their memory proportion acts on the estimate."""
 
     convolution_options: dict[str, str] | None = None
     matmul_options: dict[str, str] | None = None

@@ -72,7 +72,14 @@ _ROWS: dict[Effect, dict[str, dict[str, Any]]] = {
         },
     },
     Effect.IPU_ESTIMATE: {
-        "The kind of IPU.": {"device_connection.version": ""},
+        "The kind of IPU. The first holds if it is set.": {
+            "device_connection.version": "",
+            "ipu_model.version": "ipu2",
+        },
+        "These tiles do not compute, and transfers overlap with the work of the others.": {
+            "io_tiles.num_io_tiles": 0
+        },
+        "Whether equal ops share their code.": {"optimizations.enable_graph_outlining": True},
         "The share of a tile that one op may use.": {
             "matmuls.poplar_options:availableMemoryProportion": "0.6",
             "convolutions.poplar_options:availableMemoryProportion": "0.6",
@@ -81,7 +88,6 @@ _ROWS: dict[Effect, dict[str, dict[str, Any]]] = {
     Effect.NO_MEANING: {
         "There are no tiles, links or exchanges.": {
             "selection_order": enums.SelectionOrder.AUTO,
-            "io_tiles.num_io_tiles": 0,
             "io_tiles.place_ops_on_io_tiles": False,
             "io_tiles.available_memory_proportion": 0.9,
             "experimental.always_rearrange_copies_on_the_host": False,
@@ -94,7 +100,6 @@ _ROWS: dict[Effect, dict[str, dict[str, Any]]] = {
         "There is no simulator.": {
             "ipu_model.compile_ipu_code": True,
             "ipu_model.tiles_per_ipu": 0,
-            "ipu_model.version": "ipu2",
         },
         "Entries that this page does not name steer Poplar's libraries.": {
             "compilation_poplar_options": {},
@@ -113,7 +118,6 @@ _ROWS: dict[Effect, dict[str, dict[str, Any]]] = {
             "optimizations.math.dot_strength": True,
             "optimizations.combine_embedding_lookups": False,
             "optimizations.combine_matmuls": False,
-            "optimizations.enable_graph_outlining": True,
             "optimizations.enable_gather_simplifier": True,
             "optimizations.enable_dynamic_slice_replacement": True,
             "optimizations.merge_remote_buffers": enums.MergeRemoteBuffersBehaviour.IF_BENEFICIAL,

@@ -21,8 +21,7 @@ finds what `PRE_COMPILE` compiled.
 _MEANINGS = {
     Effect.ACTS: "These change the results, the plan or its memory.",
     Effect.ALWAYS_ON: "Tremula behaves in this way whatever the value.",
-    Effect.IPU_ESTIMATE: "These matter only to an estimate of the cost on an IPU, which Tremula "
-    "does not make yet.",
+    Effect.IPU_ESTIMATE: "These act only on the [IPU estimate](ipu-estimate.md).",
     Effect.NO_MEANING: "These are checked and stored, and change nothing.",
 }
 

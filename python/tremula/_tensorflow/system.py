@@ -5,9 +5,10 @@ import logging
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from popart._compile import Settings
+from popart._estimate import PROPORTION, IpuSettings
 from tremula._core import _Job
 
 from .enums import StochasticRoundingBehaviour
@@ -18,6 +19,21 @@ logger = logging.getLogger("tensorflow")
 
 _PROCESSES = "experimental.multi_replica_distribution.process_count"
 _PROCESS = "experimental.multi_replica_distribution.process_index"
+
+
+class Placement(NamedTuple):
+    """What a model's own options say to the IPU estimate."""
+
+    # The IPU of each stage, if not its number.
+    stage_ipus: tuple[int, ...] = ()
+    # The memory proportion of each stage, or an empty text.
+    stage_proportions: tuple[str, ...] = ()
+    shards_state: bool = False
+
+    def ipu_proportions(self) -> list[tuple[int, str]]:
+        """The proportions that are set, each with the IPU of its stage."""
+        ipus, proportions = dict(enumerate(self.stage_ipus)), enumerate(self.stage_proportions)
+        return [(ipus.get(stage, stage), share) for stage, share in proportions if share]
 
 
 @dataclass(frozen=True)
@@ -67,7 +83,7 @@ class System:
         chosen: StochasticRoundingBehaviour = self["floating_point_behaviour.esr"]
         return StochasticRoundingBehaviour.ON if self._sets_all() else chosen
 
-    def settings(self, *, has_stages: bool, overlaps: bool) -> Settings:
+    def settings(self, *, has_stages: bool, overlaps: bool, placement: Placement) -> Settings:
         """The options of the core, but for those that `executable.Recipe` has."""
         if self.processes() > 1:
             self._check_job()
@@ -99,6 +115,21 @@ class System:
             bucket_bytes=self["optimizations.maximum_cross_replica_sum_buffer_size"],
             offload_dir=os.environ.get("TREMULA_OFFLOAD_DIR") or None,
             distributed=self.processes() > 1,
+            ipu=self._for_estimate(placement),
+        )
+
+    def _for_estimate(self, placement: Placement) -> IpuSettings:
+        proportion = f"poplar_options:{PROPORTION}"
+        return IpuSettings(
+            interface="TensorFlow",
+            version=str(self["device_connection.version"] or self["ipu_model.version"]),
+            io_tiles=str(self["io_tiles.num_io_tiles"]),
+            matmul_proportion=str(self[f"matmuls.{proportion}"]),
+            convolution_proportion=str(self[f"convolutions.{proportion}"]),
+            ipu_proportions=placement.ipu_proportions(),
+            stage_ipus=placement.stage_ipus,
+            shards_state=placement.shards_state,
+            outlining=bool(self["optimizations.enable_graph_outlining"]),
         )
 
     def _sets_all(self) -> bool:

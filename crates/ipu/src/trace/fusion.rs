@@ -3,15 +3,13 @@
 //! Its libraries run each op of the user's model as one call, in which a chain of elementwise nodes
 //! is one expression. Ops are not fused with one another.
 
-use tremula_ir::{Graph, Node, Op};
+use tremula_ir::{DType, Graph, Node, Op};
 
 /// Whether `op` only changes how the elements of its one operand are seen.
-pub(super) fn is_view(op: &Op) -> bool {
-    use Op::{Broadcast, Checkpoint, Reshape, Slice, StopGradient, Transpose};
-    matches!(
-        op,
-        Reshape(_) | Transpose(_) | Broadcast(_) | Slice(_) | StopGradient(_) | Checkpoint(_)
-    )
+pub(crate) fn is_view(op: &Op) -> bool {
+    use Op::{BitCast, Broadcast, Checkpoint, Reshape, Slice, StopGradient, Transpose};
+    matches!(op, Reshape(_) | Transpose(_) | Broadcast(_) | Slice(_) | BitCast(_))
+        || matches!(op, StopGradient(_) | Checkpoint(_))
 }
 
 /// For each value, whether those that read it compute it as they go.
@@ -37,8 +35,8 @@ fn absorbs(reader: &Node, producer: &Node) -> bool {
 }
 
 /// Kernels widen narrow floats as they load them.
-fn widens(graph: &Graph, node: &Node) -> bool {
+pub(crate) fn widens(graph: &Graph, node: &Node) -> bool {
     let Op::Cast(cast) = &node.op else { return false };
     let from = graph.ty(node.operands[0]).dtype;
-    from.is_narrow() && cast.to == from.computed_as()
+    (from.is_narrow() || from.is_tiny()) && cast.to == DType::F32
 }

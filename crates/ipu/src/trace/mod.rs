@@ -8,6 +8,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use tremula_ir::{CodeLocation, Graph, GraphId, Node, Origin, Program, Result, Tags, Type};
 
+pub(crate) use self::fusion::{is_view, widens};
 use crate::Settings;
 
 /// Indices into [`Trace::tensors`].

@@ -75,8 +75,7 @@ impl<'s, 'a> Scope<'s, 'a> {
     }
 
     fn origin_of(&self, node: &NodeProto) -> Result<Origin> {
-        let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
-        let own = format!("{} {:?}", node.op_type, name.map_or("", String::as_str));
+        let own = notes::place(node);
         let tags = notes::tags(node).map_err(|error| error.at(&Origin::new(&*own)))?;
         Ok(match &self.context.caller {
             Some(caller) => Origin::new(format!("{own} of {}", describe(caller)))

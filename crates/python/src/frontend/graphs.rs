@@ -17,6 +17,7 @@ use tremula::{ErrorKind, Result};
 use super::convert::{
     NamedOperation, locked, message, popart_exception, to_operation, to_tensor, to_type,
 };
+use super::ipu_settings::{Hints, to_hints};
 use super::loaded::Program;
 use super::variables::Variables;
 
@@ -142,6 +143,10 @@ impl Graphs {
 
     fn highest_ipu(&self) -> PyResult<usize> {
         self.sure(|graphs| graphs.highest_ipu())
+    }
+
+    fn ipu_hints(&self) -> PyResult<Hints> {
+        self.sure(|graphs| to_hints(graphs.ipu_hints()))
     }
 
     fn add_input(&self, graph: usize, name: &str, spec: NamedSpec) -> PyResult<usize> {

@@ -6,6 +6,7 @@ mod aten;
 mod callbacks;
 mod convert;
 mod graphs;
+mod ipu_settings;
 mod loaded;
 mod models;
 mod optimizers;

@@ -12,6 +12,7 @@ use tremula::frontend::train::{
 use tremula::frontend::{self, Placement, Training};
 
 use super::convert::{NamedType, from_attributes, from_type, raising, to_source, to_type};
+use super::ipu_settings::{Hints, to_hints};
 use super::loaded::{Loaded, Step};
 use super::optimizers::{Optimizer, unknown};
 use crate::arrays::{Array, WritableArray, to_array};
@@ -131,6 +132,10 @@ impl BatchedModel {
 
     fn has_stages(&self) -> bool {
         self.0.has_stages()
+    }
+
+    fn ipu_hints(&self) -> Hints {
+        to_hints(self.0.ipu_hints().clone())
     }
 
     fn metadata(&self) -> HashMap<String, String> {

@@ -10,6 +10,7 @@ use tremula::internal::compiler::{
 use tremula::internal::mpi;
 
 use super::convert::raising;
+use super::ipu_settings::IpuSettings;
 use super::optimizers::unknown;
 
 /// The fields of `popart._compile.Settings`.
@@ -35,6 +36,7 @@ pub struct Settings {
     offload_dir: Option<PathBuf>,
     prefetch_depth: usize,
     distributed: bool,
+    ipu: IpuSettings,
 }
 
 impl Settings {
@@ -51,7 +53,8 @@ impl Settings {
             network,
             offload_dir,
             prefetch_depth,
-            ..frontend::Settings::default()
+            ipu: self.ipu.convert(),
+            interface: self.ipu.interface(),
         })
     }
 

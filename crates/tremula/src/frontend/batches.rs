@@ -103,6 +103,11 @@ impl BatchedModel {
         self.has_stages
     }
 
+    /// What the model's ops say to the IPU estimate.
+    pub fn ipu_hints(&self) -> &super::IpuHints {
+        &self.importer.survey.ipu_hints
+    }
+
     /// The model's metadata, where the builder keeps the settings of inputs.
     pub fn metadata(&self) -> &HashMap<String, String> {
         &self.importer.survey.metadata

@@ -8,6 +8,7 @@ use tremula_onnx::proto::{ModelProto, NodeProto};
 
 use super::attributes::NodeAttributes;
 use super::inlining::inline_calls_with_effects;
+use super::ipu_hints::IpuHints;
 use super::source::for_each_graph;
 use super::{Attribute, Flow, reserved};
 
@@ -35,6 +36,7 @@ pub(super) struct Survey {
     pub statistics: Vec<(String, String)>,
     /// The weights that hold one value for each group of replicas.
     pub groups: HashMap<String, Grouping>,
+    pub ipu_hints: IpuHints,
 }
 
 impl Survey {
@@ -60,6 +62,10 @@ impl Survey {
         let mut is_nested = false;
         for_each_graph(graph, &mut |graph| {
             let is_nested = std::mem::replace(&mut is_nested, true);
+            graph
+                .node
+                .iter()
+                .for_each(|node| survey.ipu_hints.note(node, flow.placement.is_manual));
             graph.node.iter_mut().try_for_each(|node| adapt(node, flow, is_nested))
         })?;
         Ok(survey)

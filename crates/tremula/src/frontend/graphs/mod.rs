@@ -19,6 +19,7 @@ mod variables;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tremula_ipu::LayerSettings;
 use tremula_ir::{
     CodeLocation, Error, Literal, Origin, RemoteBuffer, Result, Stream, Tensor, ensure,
 };
@@ -32,7 +33,7 @@ use self::recipe::{Library, Recipe, Sharing};
 use self::tensors::Storage;
 pub use self::tensors::{Place, Spec};
 pub use self::variables::{Home, Variables};
-use super::Operation;
+use super::{IpuHints, Operation};
 
 /// The index of a tensor among those of all graphs.
 pub type TensorIndex = usize;
@@ -97,6 +98,8 @@ struct Op {
     results: Vec<TensorIndex>,
     context: Context,
     origin: Origin,
+    /// The share of a tile that it may use on an IPU, if it has its own.
+    memory_proportion: Option<f64>,
 }
 
 #[derive(Default)]
@@ -217,6 +220,25 @@ impl Graphs {
         self.tensors.iter().filter_map(|tensor| Some(tensor.place?.ipu)).max().unwrap_or(0)
     }
 
+    /// What the ops say to the IPU estimate. A gradient has what its forward op has.
+    pub fn ipu_hints(&self) -> IpuHints {
+        let is_spread = self.highest_ipu() > 0;
+        let layer = |op: &Op| {
+            let is_placed = is_spread && matches!(op.kind, Kind::Computed(_));
+            let ipu = is_placed.then_some(op.context.place.ipu);
+            let layer =
+                LayerSettings { ipu, memory_proportion: op.memory_proportion, half_partials: None };
+            let is_gradient = op.op_type.ends_with("Grad") || op.op_type == "Gradient";
+            let place = op
+                .origin
+                .description()
+                .filter(|_| !is_gradient && layer != LayerSettings::default())?;
+            Some((place.to_owned(), layer))
+        };
+        let layers = self.graphs.iter().flat_map(|graph| &graph.ops).filter_map(layer).collect();
+        IpuHints { layers, ..IpuHints::default() }
+    }
+
     /// Appends an input to a subgraph.
     pub fn add_input(&mut self, graph: GraphIndex, name: &str, spec: Spec) -> TensorIndex {
         let input = self.add_tensor(graph, name, spec);
@@ -267,7 +289,10 @@ impl Graphs {
             self.share(result, &recipe.sharing, &operands);
         }
         let kind = Kind::Computed(recipe);
-        Ok((self.push(context, &operation.op_type, kind, operands, results.clone()), results))
+        let index = self.push(context, &operation.op_type, kind, operands, results.clone());
+        self.graphs[context.graph].ops[index].memory_proportion =
+            operation.float("memory_proportion").ok();
+        Ok((index, results))
     }
 
     /// Adds an op that copies the code of `graph`, from remote memory if `from` is absent.
@@ -299,7 +324,7 @@ impl Graphs {
         let ops = &mut self.graphs[context.graph].ops;
         results.iter().for_each(|&result| self.tensors[result].producer = Some(ops.len()));
         let (op_type, origin) = (op_type.to_owned(), Origin::new(origin));
-        ops.push(Op { op_type, kind, operands, results, context, origin });
+        ops.push(Op { op_type, kind, operands, results, context, origin, memory_proportion: None });
         ops.len() - 1
     }
 

@@ -14,7 +14,7 @@ use crate::frontend::{Attribute, Operation};
 const OPSET: i64 = 11;
 
 /// The attributes that are not the importer's.
-const COMMON: [&str; 4] = ["in_place", "partials", "meta_shape", "fp8"];
+const COMMON: [&str; 5] = ["in_place", "partials", "memory_proportion", "meta_shape", "fp8"];
 
 /// Adds `op`. An attribute that is a tensor called `input N` is the constant input at position `N`.
 pub(super) fn apply<'p>(

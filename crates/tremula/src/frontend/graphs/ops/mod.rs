@@ -1,8 +1,8 @@
 //! The meaning of each op: one of ONNX through its importer, or one that only `popxl` has.
 //!
 //! Any op takes these attributes beside its own: `in_place` writes the result to the first operand,
-//! `partials` is the type of a float16 product's running sums, and `meta_shape` and `fp8` describe
-//! the result.
+//! `partials` is the type of a float16 product's running sums, `memory_proportion` is for the IPU
+//! estimate, and `meta_shape` and `fp8` describe the result.
 
 mod addons;
 mod collectives;
