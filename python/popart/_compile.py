@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from . import _native
 from ._estimate import IpuSettings, ipu_settings_of
+from ._exceptions import popart_exception
 from ._logging import getLogger
 from ._options import SessionOptions, asks_for_half, cache_key, flag
-
-_TIMERS = ("instrument", "instrumentCompute", "instrumentExternalExchange")
+from ._profiling import new_folder, profiling_of
 
 
 class Settings(NamedTuple):
@@ -25,6 +25,9 @@ class Settings(NamedTuple):
     timed: bool
     cache_dir: str | None
     key: list[tuple[str, str]]
+    # Where profiles are written, and the program's own folder there: see `named`.
+    report_dir: str | None = None
+    profile_dir: str | None = None
     pipelining: bool = False
     # With pipelining, the number of stages to cut the model into, in place of those it names.
     automatic_stages: int | None = None
@@ -40,6 +43,13 @@ class Settings(NamedTuple):
     # Whether the program's replicas are shared among the processes of a job.
     distributed: bool = False
     ipu: IpuSettings = IpuSettings()
+
+
+def named(settings: Settings, name: str) -> Settings:
+    """The settings of one program, whose profile goes by `name` if profiles are written."""
+    if settings.report_dir is None:
+        return settings
+    return settings._replace(profile_dir=new_folder(settings.report_dir, name))
 
 
 def _merges_collectives(options: SessionOptions) -> bool:
@@ -63,7 +73,10 @@ def settings_of(options: SessionOptions, *cache_variables: str) -> Settings:
     """Of the environment variables that name a cache, the first that is set overrides `options`."""
     folders = [os.environ.get(name) for name in (*cache_variables, "POPART_CACHE_DIR")]
     folders.append((options.cachePath or ".") if options.enableEngineCaching else None)
-    timers = [flag(options, f"engineOptions:debug.{name}") for name in _TIMERS]
+    try:
+        profiling = profiling_of(options.engineOptions)
+    except ValueError as error:
+        raise popart_exception(str(error)) from None
     checks = options.enableFloatingPointChecks
     rounding = flag(options, "engineOptions:prng.enableStochasticRounding")
     return Settings(
@@ -75,7 +88,8 @@ def settings_of(options: SessionOptions, *cache_variables: str) -> Settings:
         nan_on_overflow=checks or flag(options, "engineOptions:debug.nanOverflowMode"),
         traps=checks or flag(options, "engineOptions:debug.floatPointOpException"),
         stable_norms=options.enableStableNorm,
-        timed=any(timers),
+        timed=profiling.is_timed,
+        report_dir=profiling.directory,
         cache_dir=next(filter(None, folders), None),
         key=cache_key(options),
         bucket_bytes=None if _merges_collectives(options) else 0,
@@ -85,11 +99,19 @@ def settings_of(options: SessionOptions, *cache_variables: str) -> Settings:
     )
 
 
-def load(program: _native.Program | _native.Step, settings: Settings) -> _native.Loaded:
+def load(program: _native.Program | _native.Step, settings: Settings, name: str) -> _native.Loaded:
     """Compiles `program` or takes it from the cache, and logs which."""
 
     def announce(is_cached: bool) -> None:
         hit = f"Loading serialized PopART executable from {settings.cache_dir}"
         getLogger("session").info(hit if is_cached else "Starting compilation")
 
-    return _native.Loaded(program, settings, announce)
+    return _native.Loaded(program, named(settings, name), announce)
+
+
+def cycle_count(loaded: _native.Loaded, nanoseconds: int) -> int:
+    """The estimated cycles of a run on IPUs, or else the `nanoseconds` that it took on the host."""
+    cycles, why_not = loaded.ipu_cycles()
+    if why_not is not None:
+        getLogger("session").warn(f"the cycle count is the host's nanoseconds: {why_not}")
+    return max(cycles if why_not is None else nanoseconds, 1)

@@ -32,7 +32,7 @@ class OutOfMemoryException(popart_exception):
         return str(self)
 
     def getProfilePath(self) -> str:
-        """Empty, since no profile is written."""
+        """Empty, since a program that would not fit an IPU still runs here."""
         return ""
 
 

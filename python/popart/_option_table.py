@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _enums as enums
 from . import _settings as settings
+from ._profiling import OPTION_ROWS
 
 
 class Effect(Enum):
@@ -128,13 +129,10 @@ OPTIONS = (
         "Called graphs are merged into their callers.",
         {"engineOptions:opt.enableInlining": "true"},
     ),
-    *_acts(
-        "Any one of these times every step, for the summary report.",
-        {
-            "engineOptions:debug.instrument": "false",
-            "engineOptions:debug.instrumentCompute": "false",
-            "engineOptions:debug.instrumentExternalExchange": "false",
-        },
+    *(
+        row
+        for note, defaults in OPTION_ROWS.items()
+        for row in _acts(note, {f"engineOptions:{key}": x for key, x in defaults.items()})
     ),
     *_acts(
         "Each adds a section to the summary report.",
@@ -204,7 +202,7 @@ OPTIONS = (
         {"groupNormStridedChannelGrouping": False},
     ),
     *_acts(
-        "In `popart`, `getCycleCount` gives the nanoseconds that the last run took on the host.",
+        "In `popart`, it allows `getCycleCount`, which gives the [IPU estimate](ipu-estimate.md).",
         {"instrumentWithHardwareCycleCounter": False},
     ),
     *_always_on(

@@ -79,12 +79,12 @@ class Session:
         )
         settings = _compile.settings_of(options)
         settings.key.append(("patterns", repr(patterns)))
-        self._settings, self._training = settings, training
+        self._settings, self._training, self._name = settings, training, str(name)
         self._sections = [_options.flag(options, f"reportOptions:{key}") for key in _SECTIONS]
         self._run_flow = _flow.flow_of(dataFlow, shapes, deviceInfo, options, settings)
         self._has_constant_weights = options.constantWeights and training is None
         self._counts_cycles = options.instrumentWithHardwareCycleCounter
-        self._cycles = self._seed = 0
+        self._nanoseconds = self._seed = 0
         self._open(fnModel)
         getLogger("session").debug(f"created the session {name}")
 
@@ -128,7 +128,7 @@ class Session:
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Compiles the model or takes it from the cache, and attaches if `loadEngine` is set."""
         if self._loaded is None and self._options.compileEngine:
-            self._loaded = _compile.load(self._program, self._settings)
+            self._loaded = _compile.load(self._program, self._settings, self._name)
         self._is_prepared = True
         never = self._device.connectionType is DeviceConnectionType.Never
         if loadEngine and not never and self._device.type is not DeviceType.OfflineIpu:
@@ -172,19 +172,19 @@ class Session:
         start = time.perf_counter_ns() if self._counts_cycles else 0
         self._traffic.run(loaded, stepio)
         if start:
-            self._cycles = max(time.perf_counter_ns() - start, 1)
+            self._nanoseconds = max(time.perf_counter_ns() - start, 1)
 
     def getCycleCount(self, id: str = "") -> int:
-        """The nanoseconds that the last run took on the host, which stand in for cycles."""
+        """The cycles that a run would take on IPUs. It is an estimate, not a measurement."""
         if not self._counts_cycles:
             raise popart_runtime_error(
                 "SessionOption 'instrumentWithHardwareCycleCounter' must be set to true"
             )
-        if not self._cycles:
+        if not self._nanoseconds:
             raise popart_runtime_error("Must call run before getCycleCount.")
         if id:
-            raise popart_runtime_error(f"Invalid id '{id}' for a cycle count: only runs are timed")
-        return self._cycles
+            raise popart_runtime_error(f"Invalid id '{id}' for a cycle count: only runs count")
+        return _compile.cycle_count(self._attached("getCycleCount"), self._nanoseconds)
 
     def weightsFromHost(self) -> None:
         """Copies the host's weights to the device."""
@@ -313,7 +313,7 @@ class Session:
         return json.dumps({"maingraph": ops})
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
-        """The plan's memory, and whichever sections `reportOptions` asks for.
+        """The plan's memory, the IPU estimate, and the sections that `reportOptions` asks for.
 
         With instrumentation on, it has the times of the runs since the profile was last reset.
         """
@@ -322,7 +322,7 @@ class Session:
                 "Session must have been prepared before a report can be fetched"
             )
         steps, storage, devices = self._sections
-        return self._loaded.report(steps, storage, devices, bool(resetProfile))
+        return self._loaded.report(steps, storage, devices, bool(resetProfile), profile=True)
 
     def _attached(self, method: str) -> _native.Loaded:
         if not self._is_prepared:

@@ -1,6 +1,5 @@
 """A model that has been recorded and compiled, with its weights and its optimizer."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +50,8 @@ class Compiled:
         progress.advance()
         self.device = Device(capture, self.traffic.fetches, session, options, recipe)
         progress.advance()
-        self.device.load()
+        kind = "training" if is_training else "inference"
+        self.device.load(options.model_name if options.exists("model_name") else kind)
         progress.advance()
         self.weights = Weights(model, self.device)
         self.device.seed(
@@ -60,11 +60,8 @@ class Compiled:
         if optimizer is not None:
             self._adopt_host_state(optimizer)
             self.set_optimizer(optimizer)
-        # When the last call started and ended, by `time.perf_counter`.
-        self.last_call: tuple[float, float] | None = None
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
-        start = time.perf_counter()
         self.weights.follow_training()
         arrays = self.traffic.outgoing(inputs)
         if self._optimizer is not None:
@@ -73,9 +70,7 @@ class Compiled:
             # Tells a scheduler of learning rates that the optimizer has stepped.
             vars(self._optimizer)["_opt_called"] = True
             self.weights.mark_stale()
-        results = self.traffic.incoming(self.device.run(arrays), inputs)
-        self.last_call = (start, time.perf_counter())
-        return results
+        return self.traffic.incoming(self.device.run(arrays), inputs)
 
     def set_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._numbers = self.device.set_recipe(self._translation.recipe(optimizer))

@@ -9,7 +9,7 @@ import torch
 
 import popart
 from popart import _native
-from popart._compile import load, settings_of
+from popart._compile import cycle_count, load, settings_of
 from popart._estimate import IpuSettings
 from popart._flow import flow_of, scaled_out
 from popart._options import check
@@ -18,6 +18,7 @@ from tremula._core import _Job
 
 from ._capture.model import LOSS, Capture
 from ._host_calls import Exchange
+from ._latency import Timers
 from ._tensors import NamedType, elements, empty, memory, named_type
 from .options import Options
 from .poptorch_core import Error, _as_poptorch_errors
@@ -74,18 +75,19 @@ class Device:
             _stacked(ty, count * session.replicatedGraphCount) for ty, count in fetched
         ]
         # When the last run started and ended, by `time.perf_counter`.
-        self.last_run = (0.0, 0.0)
+        self.last_run: tuple[float, float] | None = None
 
-    def load(self) -> None:
+    def load(self, name: str) -> None:
         with _as_poptorch_errors():
-            self._loaded = load(self._step, self._settings)
+            self._loaded = load(self._step, self._settings, name)
+        self._loaded.time_transfers()
         del self._step
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Runs the step on arrays, and gives each fetch with its values joined along axis 0."""
         results = [empty(ty) for ty in self._results]
         sinks = [memory(result) for result in results]
-        start = time.perf_counter()
+        self.last_run, start = None, time.perf_counter()
         with _as_poptorch_errors():
             if self._host_calls:
                 host = Exchange(self._host_calls, inputs, self._inputs, sinks, self._replicas)
@@ -94,6 +96,26 @@ class Device:
                 self._loaded.run(list(enumerate(inputs)), list(enumerate(sinks, len(inputs))))
         self.last_run = (start, time.perf_counter())
         return results
+
+    def timers(self) -> Timers:
+        """When the last run took each input and gave each fetch."""
+        start, end = self._require_run()
+        # The streams of host calls come first.
+        first = sum(call.operands + call.results for call in self._host_calls)
+        streams = self._loaded.transfer_times()[first:]
+        streams = [[(start + a, start + b) for a, b in stream] for stream in streams]
+        inputs, outputs = streams[: len(self._inputs)], streams[len(self._inputs) :]
+        return Timers(inputs, outputs, start, end)
+
+    def cycle_count(self) -> int:
+        start, end = self._require_run()
+        with _as_poptorch_errors():
+            return cycle_count(self._loaded, round(1e9 * (end - start)))
+
+    def _require_run(self) -> tuple[float, float]:
+        if self.last_run is None:
+            raise Error("Cannot read timers: the model has not run yet")
+        return self.last_run
 
     def set_recipe(self, recipe: Recipe) -> torch.Tensor:
         """Sends an optimizer's numbers, and gives them as the step reads them."""

@@ -18,6 +18,7 @@ from ._batches import micro_batch, tensor_names
 from ._capture.model import Capture, capture, named_tensors
 from ._capture.recorder import ACTIVE
 from ._compiled import Compiled
+from ._latency import Timers
 from ._logging import Progress, logger
 from ._strategies import require
 from ._weights import refresh
@@ -283,47 +284,33 @@ class PoplarExecutor:
         return timedelta(seconds=self._compile_seconds)
 
     def getPerfCounters(self) -> dict[str, list[list[float]]]:
-        """When the last call began and ended taking its inputs, and giving its outputs."""
-        compiled = self._require_compiled("read timers")
-        if compiled.last_call is None:
-            raise Error("Cannot read timers: the model has not run yet")
-        (called, returned), (started, ended) = compiled.last_call, compiled.device.last_run
-        times = {
-            "input": called,
-            "input_complete": started,
-            "output": ended,
-            "output_complete": returned,
-        }
-        return {name: [[moment]] for name, moment in times.items()}
+        """When the last call began and ended each transfer of each input and each output."""
+        return self._timers().counters()
 
-    def _latency(self, first: str, last: str) -> tuple[float, float, float]:
-        counters, options = self.getPerfCounters(), self._options
-        steps = options.device_iterations * options.Training.gradient_accumulation
-        seconds = (counters[last][0][0] - counters[first][0][0]) / steps
-        return seconds, seconds, seconds
+    def _timers(self) -> Timers:
+        return self._require_compiled("read timers").device.timers()
 
     def getLatency(self) -> tuple[float, float, float]:
-        """The last call's seconds for each micro-batch, as the least, the most and the mean."""
-        return self._latency("input", "output_complete")
+        """The least, most and mean seconds from a micro-batch's inputs to its outputs."""
+        return self._timers().latency("whole")
 
     def getComputeLatency(self) -> tuple[float, float, float]:
-        """The part of `getLatency` that the step took."""
-        return self._latency("input_complete", "output")
+        """The part of `getLatency` between the transfers."""
+        return self._timers().latency("compute")
 
     def getHostIpuLatency(self) -> tuple[float, float, float]:
-        """The part of `getLatency` before the step."""
-        return self._latency("input", "input_complete")
+        """The part of `getLatency` in which inputs are copied."""
+        return self._timers().latency("inputs")
 
     def getIpuHostLatency(self) -> tuple[float, float, float]:
-        """The part of `getLatency` after the step."""
-        return self._latency("output", "output_complete")
+        """The part of `getLatency` in which outputs are copied."""
+        return self._timers().latency("outputs")
 
     def cycleCount(self) -> int:
-        """The nanoseconds of one device iteration of the last call: cycles of a 1 GHz clock."""
+        """The cycles that a call would take on IPUs. It is an estimate, not a measurement."""
         if not self._options.log_cycle_count:
             raise Error("Cycle count logging is disabled. Please set option logCycleCount to True")
-        micro_batches: int = self._options.Training.gradient_accumulation
-        return round(self.getComputeLatency()[2] * micro_batches * 1e9)
+        return self._require_compiled("count cycles").device.cycle_count()
 
 
 def trainingModel(

@@ -78,7 +78,11 @@ OPTIONS: dict[Effect, dict[str, str]] = {
         "connectionType useOfflineIpuTarget": "With `Never`, a model compiles but does not run.",
         "showCompilationProgressBar": "A terminal shows the phase of a compilation.",
         "sourceLocationExcludes appendToLocationExcludes": "Errors name no line of these files.",
-        "logCycleCount": "Allows `cycleCount()`, which gives nanoseconds here.",
+        "logCycleCount": "Allows `cycleCount()`, which gives the [IPU estimate](ipu-estimate.md).",
+        "disableModuleNamescope": "A profile's layers are lines of source, and not modules.",
+        "enableProfiling modelName": (
+            "Writes a [profile](profiling.md#from-an-ipu-program) into a folder of that name."
+        ),
         "_Popart.set _Popart.setEngineOptions": (
             "Sets a [session option](options.md). Inputs are whole tensors in memory, so the "
             "buffering depths have nothing to fetch ahead."
@@ -102,9 +106,7 @@ OPTIONS: dict[Effect, dict[str, str]] = {
         "TensorLocations.setAccumulatorLocation": (
             "Accumulators last only for one update, and lie in the arena."
         ),
-        "modelName logDir maxRepeatLogs enableProfiling disableModuleNamescope": (
-            "These shape the original's logs and profiles. `TREMULA_DEBUG=time` times each step."
-        ),
+        "logDir maxRepeatLogs": "These shape the original's logs.",
         "relaxOptimizerAttributesChecks": "Unknown attributes of an optimizer draw no warning.",
         "Precision.halfFloatCasting Precision.runningStatisticsAlwaysFloat Jit.traceModel": (
             "The original had dropped these too. They warn."

@@ -68,6 +68,9 @@ def session_options(
         if name in _LOCATIONS:
             _set_location(getattr(session, _LOCATIONS[name]), location)
     _apply_popart_options(session, options)
+    if options.exists("profile_dir"):
+        report = {"autoReport.all": "true", "autoReport.directory": str(options.profile_dir or ".")}
+        session.engineOptions = {**report, **session.engineOptions}
     return session
 
 

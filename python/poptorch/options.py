@@ -221,7 +221,7 @@ class Options(Settings):
         return self._set("use_model", use_model, bool)
 
     def modelName(self, name: str) -> "Options":
-        """Stored only."""
+        """Names the folder of the model's profile."""
         return self._set("model_name", name, str)
 
     def logDir(self, log_dir: str) -> "Options":
@@ -233,7 +233,7 @@ class Options(Settings):
         return self._set("max_repeat_logs", max_lines, int | None)
 
     def enableProfiling(self, profile_dir: str | None = None) -> "Options":
-        """Stored only."""
+        """Writes a profile into a folder within `profile_dir`, or within the current one."""
         return self._set("profile_dir", profile_dir, str | os.PathLike | None)
 
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> "Options":
@@ -241,7 +241,7 @@ class Options(Settings):
         return self._set("relax_optimizer_checks", relax, bool)
 
     def disableModuleNamescope(self) -> "Options":
-        """Stored only."""
+        """A profile then names lines of source, and not modules."""
         return self._set("module_namescope_enabled", False)
 
     def _micro_batches_in_a_call(self) -> int:

@@ -73,7 +73,7 @@ def _compiled(ir: Ir, device: DeviceInfo) -> dict[ExecutionContext, _native.Load
         if program is None or not options.compileEngine:
             continue
         if entry is ExecutionContext.Normal:
-            loaded[entry] = _compile.load(program, settings)
+            loaded[entry] = _compile.load(program, settings, "popxl")
         else:
             # A session has one entry in the cache, and logs one line about it.
             loaded[entry] = _native.Loaded(
@@ -321,5 +321,5 @@ class _PbSession(_Private):
         """Changes nothing: a plan stays loaded while its device is detached."""
 
     def getSummaryReport(self) -> str:
-        """The plan in words: its memory, its steps, and the size and lifetime of its code."""
-        return self._session._engine().report(True, True, False, False)
+        """The profile's summary, the plan's steps, and the size and lifetime of its code."""
+        return self._session._engine().report(True, True, False, False, profile=True)

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from tremula._core import Error, Schedule, Session, TensorInfo, Trainer, __version__
+from tremula._core import Error, Profile, Schedule, Session, TensorInfo, Trainer, __version__
 from tremula._settings import (
     BCE,
     L1,
@@ -38,6 +38,7 @@ __all__ = [
     "LinearHead",
     "Optimizer",
     "Options",
+    "Profile",
     "RMSProp",
     "Schedule",
     "Session",

@@ -31,6 +31,28 @@ class TensorInfo:
     def is_optional(self) -> bool: ...
 
 @final
+class Profile:
+    """Where the time and the memory of a run go. `str(profile)` is a summary for a terminal."""
+
+    @property
+    def seconds(self) -> float:
+        """The measured mean time of a run."""
+    @property
+    def layers(self) -> dict[str, dict[str, float]]:
+        """For each layer's name, its measured `seconds`, and its `flops` and `bytes`, in a run."""
+    @property
+    def peak_bytes(self) -> int:
+        """The planned peak of the host's memory, with weights, inputs and outputs."""
+    @property
+    def ipu_cycles(self) -> int | None:
+        """The estimated cycles of a run on the IPUs, if an estimate could be made."""
+    @property
+    def fits_ipu(self) -> bool | None:
+        """Whether every tile is estimated to have room, if an estimate could be made."""
+    def write_html(self, path: str | PathLike[str]) -> None: ...
+    def write_trace(self, path: str | PathLike[str]) -> None: ...
+
+@final
 class Session:
     """An ONNX model that is ready to run. Any number of threads may run it at once."""
 
@@ -48,6 +70,17 @@ class Session:
     def outputs(self) -> list[TensorInfo]: ...
     def run(self, inputs: Mapping[str, ArrayLike | None]) -> dict[str, Any]:
         """Runs the model and returns every output: an array, or for some models a list or None."""
+    def profile(
+        self,
+        inputs: Mapping[str, ArrayLike | None],
+        *,
+        runs: int | None = None,
+        ipu: str | None = None,
+        ipus: int | None = None,
+        memory_proportion: float | None = None,
+        host_memory: int | str | None = None,
+    ) -> Profile:
+        """Measures runs on `inputs`, and estimates what one would take on IPUs."""
 
 @final
 class Schedule:
@@ -85,6 +118,17 @@ class Trainer:
     def evaluate(self, batch: Mapping[str, ArrayLike]) -> float:
         """The loss of `batch`, with no dropout and with running statistics."""
     def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]: ...
+    def profile(
+        self,
+        batch: Mapping[str, ArrayLike],
+        *,
+        runs: int | None = None,
+        ipu: str | None = None,
+        ipus: int | None = None,
+        memory_proportion: float | None = None,
+        host_memory: int | str | None = None,
+    ) -> Profile:
+        """Measures steps on `batch`, undoes them, and estimates what one would take on IPUs."""
     @property
     def trainable(self) -> list[str]: ...
     @property

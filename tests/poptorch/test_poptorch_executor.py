@@ -17,6 +17,7 @@ import poptorch
 from poptorch import OutputMode
 from poptorch._device import Device
 from poptorch._export import Exported
+from tests.profiles import written
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
 
@@ -178,6 +179,33 @@ def test_timers():
     parts = executor.getHostIpuLatency(), executor.getComputeLatency(), executor.getIpuHostLatency()
     assert sum(part[2] for part in parts) == pytest.approx(executor.getLatency()[2])
     assert executor.cycleCount() > 0 < executor.compilationTime().total_seconds()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_each_micro_batch_has_its_own_latency(replicas):
+    executor = poptorch.inferenceModel(Regression(), options(iterations=3, replicas=replicas))
+    executor.compile(X.repeat(3, 1))
+    with pytest.raises(poptorch.Error, match="has not run yet"):
+        executor.getLatency()
+    executor(X.repeat(3, 1))
+    counters = executor.getPerfCounters()
+    (starts,), ends = counters["input"], map(max, *counters["output_complete"])
+    seconds = [end - start for start, end in zip(starts, ends, strict=True)]
+    assert len(seconds) == 3
+    assert executor.getLatency() == pytest.approx((min(seconds), max(seconds), sum(seconds) / 3))
+    assert 0 < executor.getComputeLatency()[2] < executor.getLatency()[2]
+
+
+def test_profiling_writes_a_folder_for_each_model(tmp_path):
+    poptorch.trainingModel(Regression(), options().enableProfiling(tmp_path))(X)
+    poptorch.inferenceModel(Regression(), options().enableProfiling(tmp_path).modelName("mine"))(X)
+    for folder, passes in [("training", 3), ("mine", 1)]:
+        layers = {layer["name"]: layer for layer in written(tmp_path / folder)["layers"]}
+        assert layers["layers.1.0"]["flops"] == passes * 2 * 4 * 8 * 8
+    by_line = options().enableProfiling(tmp_path).disableModuleNamescope()
+    poptorch.inferenceModel(Regression(), by_line)(X)
+    (products,) = (layer for layer in written(tmp_path / "inference")["layers"] if layer["flops"])
+    assert re.search(r"torch_models\.py:\d+$", products["name"])
 
 
 @pytest.mark.parametrize("is_wanted", [True, False])

@@ -8,6 +8,7 @@ import popart
 import popxl
 from popxl import ops
 from tests.popxl.programs import evaluate
+from tests.profiles import written
 
 ONES = np.ones(2, np.float32)
 
@@ -189,3 +190,12 @@ def test_cache(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path / "popxl"))
     assert [hits(1.0), hits(1.0)] == [False, True]
     assert list((tmp_path / "popxl").glob("*.popef"))
+
+
+def test_the_environment_asks_for_a_profile(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.all": "true"}')
+    evaluate(lambda x: x @ x, np.ones((4, 4), np.float32))
+    figures = written("popxl")
+    assert (figures["time"]["runs"], figures["time"]["steps"]["flops"]) == (1, 2 * 4**3)
+    assert figures["ipu"]["Ok"]["cycles"]["compute"] > 0

@@ -34,6 +34,7 @@ from tensorflow.python.ipu.config import (
 
 import tremula
 from popart._option_table import Effect
+from tests.profiles import written
 from tremula._tensorflow.option_table import ATTRIBUTES
 from tremula._tensorflow.options_page import page
 
@@ -251,6 +252,14 @@ def test_optimizer_state_of_the_least_size_goes_off_chip(monkeypatch, tmp_path):
             each.fit(batches(DATA, 4), verbose=0)
         assert sum(off_chip for *_, off_chip in step_of(model).variables()) == expected
     assert_same_weights(model, reference)
+
+
+def test_report_options_write_a_profile_and_change_no_result(tmp_path):
+    trial, report = Trials(), {"autoReport.all": "true", "autoReport.directory": str(tmp_path)}
+    assert trial({"compilation_poplar_options": report})[1] == trial()[1]
+    figures = written(tmp_path / "train")
+    assert figures["time"]["runs"] == 2
+    assert any("dense" in layer["name"] and layer["flops"] for layer in figures["layers"])
 
 
 def another(default):

@@ -72,6 +72,21 @@ impl NamedValues {
     pub fn views(&self) -> PyResult<Vec<(&str, Datum<TensorRef<'_>>)>> {
         self.0.iter().map(|(name, x)| Ok((name.as_str(), x.try_map(Array::view)?))).collect()
     }
+
+    /// The same as tensors, where those of a sequence `s` are called `s[0]`, `s[1]` and so on.
+    pub fn tensors(&self) -> PyResult<Vec<(String, TensorRef<'_>)>> {
+        let mut tensors = Vec::new();
+        for (name, value) in self.views()? {
+            match value {
+                Datum::Tensor(tensor) => tensors.push((name.to_owned(), tensor)),
+                Datum::Sequence(items) => tensors.extend(
+                    items.into_iter().enumerate().map(|(at, x)| (format!("{name}[{at}]"), x)),
+                ),
+                Datum::Absent => {}
+            }
+        }
+        Ok(tensors)
+    }
 }
 
 fn by_name<T>(

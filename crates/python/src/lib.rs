@@ -6,6 +6,7 @@ pub mod dtypes;
 pub mod errors;
 mod frontend;
 mod job;
+mod profile;
 mod schedule;
 mod session;
 mod settings;
@@ -39,6 +40,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<errors::Error>())?;
     module.add_class::<session::Session>()?;
     module.add_class::<session::TensorInfo>()?;
+    module.add_class::<profile::Profile>()?;
     module.add_class::<schedule::Schedule>()?;
     module.add_class::<trainer::Trainer>()?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;

@@ -11,7 +11,9 @@ use tremula::{Dim, SessionOptions};
 use crate::arguments::{ModelSource, NamedValues, thread_count, to_python};
 use crate::dtypes;
 use crate::errors::OrRaise;
+use crate::profile::{Profile, profile_options};
 use crate::settings::options_of;
+use crate::signals::interruptible;
 
 /// An ONNX model that is ready to run. Any number of threads may run it at once.
 ///
@@ -67,6 +69,25 @@ impl Session {
             outputs.set_item(output.name(), to_python(py, value)?)?;
         }
         Ok(outputs)
+    }
+
+    /// Measures runs on `inputs`, and estimates what one would take on IPUs.
+    #[pyo3(signature = (
+        inputs, *, runs=None, ipu=None, ipus=None, memory_proportion=None, host_memory=None
+    ))]
+    fn profile(
+        &self,
+        inputs: &Bound<'_, PyAny>,
+        runs: Option<&Bound<'_, PyAny>>,
+        ipu: Option<&str>,
+        ipus: Option<&Bound<'_, PyAny>>,
+        memory_proportion: Option<f64>,
+        host_memory: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Profile> {
+        let options = profile_options(runs, ipu, ipus, memory_proportion, host_memory)?;
+        let values = NamedValues::new(inputs, self.0.inputs())?;
+        let tensors = values.tensors()?;
+        interruptible(inputs.py(), || self.0.profile(tensors, &options))?.map(Profile).or_raise()
     }
 
     fn __repr__(&self) -> String {

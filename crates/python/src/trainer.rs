@@ -10,6 +10,7 @@ use tremula_base::ForkSafeMutex;
 
 use crate::arguments::{ModelSource, NamedArrays, thread_count, to_dict};
 use crate::errors::{OrRaise, lost_in_fork};
+use crate::profile::{Profile, profile_options};
 use crate::settings::{head_of, loss_of, optimizer_of, options_of, strings_of, with_settings};
 use crate::signals::interruptible;
 
@@ -108,6 +109,25 @@ impl Trainer {
         let (py, arrays) = (inputs.py(), NamedArrays::new(inputs, &self.inputs)?);
         let views = arrays.views()?;
         to_dict(py, self.with(py, |trainer| trainer.predict(views))?.or_raise()?)
+    }
+
+    /// Measures steps on `batch`, undoes them, and estimates what one would take on IPUs.
+    #[pyo3(signature = (
+        batch, *, runs=None, ipu=None, ipus=None, memory_proportion=None, host_memory=None
+    ))]
+    fn profile(
+        &self,
+        batch: &Bound<'_, PyAny>,
+        runs: Option<&Bound<'_, PyAny>>,
+        ipu: Option<&str>,
+        ipus: Option<&Bound<'_, PyAny>>,
+        memory_proportion: Option<f64>,
+        host_memory: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Profile> {
+        let options = profile_options(runs, ipu, ipus, memory_proportion, host_memory)?;
+        let arrays = NamedArrays::new(batch, &self.inputs)?;
+        let views = arrays.views()?;
+        self.with(batch.py(), |trainer| trainer.profile(views, &options))?.map(Profile).or_raise()
     }
 
     /// The names of the initializers that are trained.

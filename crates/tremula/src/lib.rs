@@ -44,6 +44,7 @@ use tremula_base::sizes;
 pub use info::{Dim, TensorInfo};
 pub use model_builder::{Attribute, ModelBuilder};
 pub use options::{LossScale, Options, Overflow, Precision, Trap};
+pub use profile::{LayerProfile, Profile, ProfileOptions};
 pub use scaling::{Offload, Recompute, StepOrder};
 pub use session::{Session, SessionOptions};
 pub use tensors::Tensors;

@@ -96,7 +96,7 @@ class Graph:
         self.sources: list[Source] = []
         self.calls: list[Call] = []
         # Where the calls that are added now come from, and where they run.
-        self.place = "the model"
+        self.place, self.module = "the model", ""
         self.stage: int | None = None
         # The number of loops and conditions around those calls.
         self.depth = 0
@@ -138,7 +138,8 @@ class Graph:
         results = [result(like) for like in types]
         encoded = {name: _encoded(argument) for name, argument in arguments.items()}
         declared = [(x.id, named_type(x.dtype, x.shape)) for x in results]
-        self.calls.append((op, encoded, declared, self.place, self.stage))
+        place = f"{self.place} ({self.module})" if self.module else self.place
+        self.calls.append((op, encoded, declared, place, self.stage))
         if is_constant:
             self._constant_calls.update({x.id: (self.calls[-1], operands) for x in results})
         return results

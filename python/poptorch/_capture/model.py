@@ -62,6 +62,8 @@ def capture(
     placement = Placement(options.execution_strategy)
     recorder = Recorder(sys._getframe(), options.source_location_excludes, placement)
     recorder.strides_groups = bool(options._Popart.options.get("groupNormStridedChannelGrouping"))
+    if not options.exists("module_namescope_enabled"):
+        recorder.module_paths = {id(module): path for path, module in model.named_modules()}
     graph, tensors = recorder.graph, recorder.tensors
     tensors.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
     tensors.trained = {id(tensor) for tensor in trained or () if tensor.requires_grad}

@@ -18,7 +18,7 @@ from ..poptorch_core import Error
 from . import schemas
 from .aliases import View, unseen_write
 from .graph import OPERATORS, Graph, Value
-from .places import current_place
+from .places import current_module, current_place
 from .rewrites import REWRITES
 from .stand_ins import StandIns, map_tensors
 
@@ -42,6 +42,8 @@ class Recorder(TorchDispatchMode):
         self.prints: list[tuple[str, Value, bool]] = []
         self.host_calls: list[HostCall] = []
         self.strides_groups = False
+        # The path of each module, by its id.
+        self.module_paths: dict[int, str] = {}
         self._boundary, self._excludes = boundary, excludes
         # The op that the model called, and then those that it is being decomposed through.
         self._ops: list[OpOverload] = []
@@ -63,6 +65,7 @@ class Recorder(TorchDispatchMode):
     def locate(self) -> None:
         """Takes note of the line and the gradient mode of what the model calls now."""
         self.graph.place = current_place(self._boundary, self._excludes)
+        self.graph.module = current_module(self._boundary, self.module_paths)
         self._has_gradient = torch.is_grad_enabled()
 
     @contextlib.contextmanager

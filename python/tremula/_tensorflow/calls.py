@@ -111,7 +111,7 @@ class _Program:
     def compile(self) -> Executable:
         loops = Loops(system.current().local_replicas(self._device, 1), overlaps_stages=False)
         if self._executable is None or not self._executable.is_for(loops):
-            self._executable = Executable(self._trace, None, loops)
+            self._executable = Executable(self._trace, None, loops, "function")
         return self._executable
 
     def run(self, leaves: list[Any]) -> Any:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.ops import gen_resource_variable_ops
 
+from popart._compile import named
 from tremula._core import _Job, _TracedStep
 
 from . import seeds, system
@@ -76,7 +77,7 @@ def release_variables() -> None:
 class Executable:
     """See the module."""
 
-    def __init__(self, trace: Trace, update: Update | None, loops: Loops) -> None:
+    def __init__(self, trace: Trace, update: Update | None, loops: Loops, name: str) -> None:
         self.loops = loops
         self._system = system.current()
         self._identical_keys = seeds.current().identical_replicas
@@ -87,7 +88,7 @@ class Executable:
             overlaps=loops.overlaps_stages,
             placement=loops.placement,
         )
-        self.step = _TracedStep(self._recipe(trace, update), settings)
+        self.step = _TracedStep(self._recipe(trace, update), named(settings, name))
         self._variables = self.step.variables()
         # The memory of each variable when it last agreed with the device's copy. While this refers
         # to it, TensorFlow puts any new value elsewhere.

@@ -93,7 +93,9 @@ class StepFunction:
         )
         known = self._executables.get(key := self._key(spec))
         if known is None or not known.is_for(loops):
-            known = self._executables[key] = Executable(traced.step, traced.update, loops)
+            known = self._executables[key] = Executable(
+                traced.step, traced.update, loops, self.kind
+            )
         return known
 
     def batches(self, iterator: Any, executable: Executable) -> "Batches":

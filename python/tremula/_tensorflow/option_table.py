@@ -7,6 +7,7 @@
 from typing import Any
 
 from popart._option_table import Effect, Option
+from popart._profiling import OPTION_ROWS
 
 from . import enums
 
@@ -61,6 +62,10 @@ _ROWS: dict[Effect, dict[str, dict[str, Any]]] = {
         },
         "Whether called graphs are copied into their callers.": {
             "compilation_poplar_options:opt.enableInlining": "true"
+        },
+        **{
+            note: {f"compilation_poplar_options:{key}": x for key, x in defaults.items()}
+            for note, defaults in OPTION_ROWS.items()
         },
     },
     Effect.ALWAYS_ON: {

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from popart._compile import Settings
 from popart._estimate import PROPORTION, IpuSettings
+from popart._profiling import profiling_of
 from tremula._core import _Job
 
 from .enums import StochasticRoundingBehaviour
@@ -93,6 +94,7 @@ class System:
             self._choice(f"{kind}.poplar_options:partialsType", "half", "float")
             for kind in ("matmuls", "convolutions")
         )
+        profiling = profiling_of(self["compilation_poplar_options"])
         return Settings(
             inline_calls=inlining == "true",
             group_host_transfers=self["optimizations.merge_infeed_io_copies"],
@@ -102,7 +104,8 @@ class System:
             nan_on_overflow=self.behaviour("nanoo"),
             traps=False,
             stable_norms=self["norms.use_stable_statistics"],
-            timed=False,
+            timed=profiling.is_timed,
+            report_dir=profiling.directory,
             cache_dir=self.flags.cache_dir,
             key=[
                 (name, repr(sorted(value.items()) if isinstance(value, dict) else value))

@@ -172,6 +172,7 @@ impl Loaded {
         host.raised.map_or(outcome, Err)
     }
 
+    #[pyo3(signature = (steps, storage, devices, reset, profile = false))]
     fn report(
         &self,
         py: Python<'_>,
@@ -179,14 +180,32 @@ impl Loaded {
         storage: bool,
         devices: bool,
         reset: bool,
+        profile: bool,
     ) -> PyResult<String> {
         self.with(py, |loaded| {
-            let report = loaded.report(Sections { steps, storage, devices });
+            let report = loaded.report(Sections { steps, storage, devices, profile })?;
             if reset {
                 loaded.reset_times();
             }
             Ok(report)
         })
+    }
+
+    /// The estimated cycles of a run, or 0 with the reason why there is no estimate.
+    fn ipu_cycles(&self, py: Python<'_>) -> PyResult<(u64, Option<String>)> {
+        let cycles = self.with(py, |loaded| loaded.ipu_cycles())?;
+        Ok(cycles.map_or_else(|why| (0, Some(why)), |cycles| (cycles, None)))
+    }
+
+    fn time_transfers(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |loaded| {
+            loaded.time_transfers();
+            Ok(())
+        })
+    }
+
+    fn transfer_times(&self, py: Python<'_>) -> PyResult<frontend::TransferTimes> {
+        self.with(py, |loaded| Ok(loaded.transfer_times()))
     }
 }
 

@@ -25,6 +25,7 @@ pub struct Settings {
     traps: bool,
     stable_norms: bool,
     timed: bool,
+    profile_dir: Option<PathBuf>,
     cache_dir: Option<PathBuf>,
     key: Vec<(String, String)>,
     pipelining: bool,
@@ -43,13 +44,14 @@ impl Settings {
     /// Joins the job, if the session is distributed.
     pub fn convert(self) -> PyResult<frontend::Settings> {
         let (compiler, network) = (self.compiler()?, self.distributed.then(|| raising(mpi::world)));
-        let Self { key, cache_dir, timed, offload_dir, prefetch_depth, .. } = self;
+        let Self { key, cache_dir, timed, profile_dir, offload_dir, prefetch_depth, .. } = self;
         let network = network.transpose()?.flatten();
         Ok(frontend::Settings {
             compiler,
             key,
             cache_dir,
             timed,
+            profile_dir,
             network,
             offload_dir,
             prefetch_depth,

@@ -184,8 +184,9 @@ impl TracedStep {
         stored.map(|(name, tensor)| Ok((name, to_array(py, tensor)?))).collect()
     }
 
-    fn report(&mut self) -> String {
-        self.loaded().report(Sections { steps: true, storage: true, devices: false })
+    fn report(&mut self) -> PyResult<String> {
+        let sections = Sections { steps: true, storage: true, devices: false, profile: false };
+        self.loaded().report(sections).or_raise()
     }
 }
 

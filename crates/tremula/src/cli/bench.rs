@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -13,16 +12,13 @@ use tremula_runtime::{Bindings, Timing};
 use super::counted;
 use super::inputs::InputShapes;
 use super::settings::Settings;
+use crate::profile::peak_flop_rate;
 use crate::report::{plan_flops, time_table};
 use crate::terminal::Table;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
 const MIN_DEFAULT_RUNS: usize = 5;
 const MAX_DEFAULT_RUNS: usize = 10_000;
-
-/// A burst lasts a few milliseconds, so that some are not interrupted even on a busy machine.
-const BURST_ROUNDS: usize = 1 << 20;
-const BURSTS: usize = 60;
 
 #[derive(Args)]
 pub(super) struct Bench {
@@ -116,13 +112,7 @@ fn best_step_times(runs: usize, run: impl Fn(&mut Timing) -> Result<()>) -> Resu
     Ok(best)
 }
 
-/// The best rate of multiply-adds on all threads at once, in GFLOP/s.
-fn peak(Context { target, threads }: Context) -> f64 {
-    let burst = |_| {
-        let (flops, start) = (AtomicUsize::new(0), Instant::now());
-        let work = |_| _ = flops.fetch_add(target.multiply_add_burst(BURST_ROUNDS), Relaxed);
-        threads.run(threads.count(), &work);
-        flops.into_inner() as f64 / start.elapsed().as_secs_f64() / 1e9
-    };
-    (0..BURSTS).map(burst).fold(0.0, f64::max)
+/// In GFLOP/s.
+fn peak(context: Context) -> f64 {
+    peak_flop_rate(context) / 1e9
 }

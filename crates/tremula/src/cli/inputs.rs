@@ -115,6 +115,11 @@ impl InputShapes {
         self.files.inputs.is_empty() && self.dims.is_empty() && self.shapes.is_empty()
     }
 
+    /// The `[NAME=]FILE` arguments.
+    pub fn files(&self) -> &[OsString] {
+        &self.files.inputs
+    }
+
     /// The inputs in files, and a type for each other that the model needs.
     pub fn resolve(&self, model: &Model) -> Result<Inputs> {
         let files = self.files.read(model)?.into_iter();
@@ -216,6 +221,11 @@ impl Inputs {
             .iter()
             .map(|(_, ty, tensor)| tensor.clone().map_or_else(|| make_up(ty), Ok))
             .collect()
+    }
+
+    /// The same [tensors](Self::tensors), with their names.
+    pub fn named_tensors(&self) -> Result<Tensors> {
+        Ok(self.0.iter().map(|(name, ..)| name).zip(self.tensors()?).collect())
     }
 
     /// Such as `input_ids: int64[1,128], mask: int64[1,128]`.

@@ -6,6 +6,7 @@ mod compile;
 mod destinations;
 mod inputs;
 mod inspect;
+mod profile;
 mod run;
 mod settings;
 mod train;
@@ -54,6 +55,8 @@ enum Command {
     Compile(compile::Compile),
     /// Time a model, or measure the machine's peak
     Bench(bench::Bench),
+    /// Show where a model's time and memory go, and whether it would fit an IPU
+    Profile(Box<profile::Profile>),
     /// Describe a model, its optimised graph or its plan
     Inspect(inspect::Inspect),
     /// List or remove cache entries
@@ -84,6 +87,7 @@ impl Command {
     fn execute(self) -> Result<Outcome> {
         let report = match self {
             Self::Train(command) => return command.execute(),
+            Self::Profile(command) => return command.execute(),
             Self::Run(command) => command.execute(),
             Self::Compile(command) => command.execute(),
             Self::Bench(command) => command.execute(),

@@ -7,9 +7,9 @@ use clap::Args;
 use tremula_base::Result;
 use tremula_onnx::Model;
 
-use crate::Session;
 use crate::cache::Cache;
 use crate::engine::Engine;
+use crate::{Options, Session};
 
 #[derive(Args)]
 pub(super) struct Settings {
@@ -39,6 +39,14 @@ impl Settings {
     pub fn engine_with(&self, default_threads: Option<usize>) -> Result<Engine> {
         let cache = if self.no_cache { None } else { self.location.cache()? };
         Engine::new(self.threads.or(default_threads), cache)
+    }
+
+    /// As [`open`](Self::open), with the numerics of `options`.
+    pub fn open_with(&self, model: &Path, options: Options) -> Result<Session> {
+        options.check_for_session()?;
+        let mut session = self.open(model)?;
+        session.options = options;
+        Ok(session)
     }
 
     /// Opens a model without compiling it, so that a mistake in the inputs is reported at once.

@@ -9,7 +9,8 @@ use tremula_mpi::Launch;
 use tremula_runtime::{Bindings, Executable, Host, Network, Plan, Prefetch, Site};
 use tremula_train::{State, Step, Variable};
 
-use super::report::{Report, Sections};
+use super::profiling::Records;
+use super::transfers::TimedHost;
 use crate::cache::Cache;
 use crate::engine::{Engine, Event};
 use crate::estimate::{Interface, Subject};
@@ -26,6 +27,8 @@ pub struct Settings {
     pub cache_dir: Option<PathBuf>,
     /// Whether steps are timed for the report.
     pub timed: bool,
+    /// The folder in which to keep a profile, which is also its name.
+    pub profile_dir: Option<PathBuf>,
     /// The processes that share the program's replicas, if there are several.
     pub network: Option<Arc<dyn Network>>,
     /// The folder in whose files remote buffers and off-chip variables lie, if not in memory.
@@ -40,15 +43,14 @@ pub struct Settings {
 
 /// A program that is ready to run, on each of the process's replicas.
 pub struct Loaded {
-    engine: Engine,
-    executable: Executable,
+    pub(super) engine: Engine,
+    pub(super) executable: Executable,
     subject: Subject,
-    state: State,
+    pub(super) state: State,
     remote: Vec<Buffer>,
     inputs: Vec<Tensor>,
     prefetch_depth: usize,
-    timed: bool,
-    recorder: Recorder,
+    pub(super) records: Records,
 }
 
 impl Loaded {
@@ -81,7 +83,7 @@ impl Loaded {
             .with_variables(variables)
             .through(settings.interface);
         let executable = engine.compile(program, &settings.compiler, &settings.key, observer)?;
-        Ok(Self {
+        let mut loaded = Self {
             state: State::placed(variables, 0, executable.plan().replicas, engine.site())?,
             remote: engine.site().remote_buffers(executable.plan())?,
             engine,
@@ -89,9 +91,10 @@ impl Loaded {
             subject,
             inputs: Vec::new(),
             prefetch_depth: settings.prefetch_depth,
-            timed: settings.timed,
-            recorder: Recorder::default(),
-        })
+            records: Records::new(settings),
+        };
+        loaded.write_files()?;
+        Ok(loaded)
     }
 
     /// The plan.
@@ -154,6 +157,14 @@ impl Loaded {
         self.state.require_own()?;
         let inputs: Vec<_> =
             self.state.replicas().flat_map(|_| &self.inputs).map(Tensor::view).collect();
+        let mut timed_host;
+        let host: &mut dyn Host = match &mut self.records.transfers {
+            Some(times) => {
+                timed_host = TimedHost::new(host, times);
+                &mut timed_host
+            }
+            None => host,
+        };
         let bindings = Bindings {
             inputs: &inputs,
             variables: self.state.buffers(),
@@ -164,7 +175,10 @@ impl Loaded {
         let run = |recorder: Option<&mut Recorder>| {
             self.engine.run_recorded(&self.executable, bindings, recorder).map(drop)
         };
-        if self.timed { self.recorder.run(|recorder| run(Some(recorder))) } else { run(None) }
+        let Some(recorder) = &mut self.records.recorder else { return run(None) };
+        recorder.run(|recorder| run(Some(recorder)))?;
+        self.after_run();
+        Ok(())
     }
 
     /// As [`run`](Self::run), while `host` is asked for data ahead: see [`Prefetch::loads`].
@@ -172,15 +186,5 @@ impl Loaded {
         let (streams, replicas) = (&self.plan().streams.clone(), self.local_replicas());
         Prefetch { streams, replicas, loads, depth: self.prefetch_depth }
             .around(host, |host| self.run(host))
-    }
-
-    /// The summary report.
-    pub fn report(&self, sections: Sections) -> String {
-        Report { plan: self.executable.plan(), sections, recorder: &self.recorder }.to_string()
-    }
-
-    /// Forgets the times of the runs so far.
-    pub fn reset_times(&mut self) {
-        self.recorder = Recorder::default();
     }
 }

@@ -97,6 +97,17 @@ impl Loss {
         }
     }
 
+    /// The type of a target for an `output` of this type.
+    #[cfg(feature = "cli")]
+    pub(super) fn target_type(&self, output: &Type) -> Result<Type> {
+        if !self.has_classes() {
+            return Ok(output.with_dtype(output.dtype.computed_as()));
+        }
+        let mut shape = output.shape.clone();
+        shape.remove(self.axis_in(output)?);
+        Ok(Type::new(DType::I64, &shape))
+    }
+
     /// Adds the loss to a graph, as a scalar.
     pub(super) fn apply<'p>(&self, output: Expr<'p>, target: Option<Expr<'p>>) -> Result<Expr<'p>> {
         let mean = Reduction::Mean;

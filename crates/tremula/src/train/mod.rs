@@ -14,6 +14,7 @@ mod pattern;
 mod placement;
 #[cfg(feature = "cli")]
 mod preview;
+mod profile;
 mod program;
 mod rules;
 mod schedule;

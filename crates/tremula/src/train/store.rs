@@ -126,6 +126,10 @@ impl Store {
             .sum()
     }
 
+    pub fn backup_bytes(&self) -> usize {
+        self.backups.iter().map(|(_, copy)| copy.len()).sum()
+    }
+
     pub fn back_up(&mut self) {
         for (position, copy) in &mut self.backups {
             copy.copy_from_slice(&self.state.buffers()[*position]);

@@ -19,6 +19,7 @@ use super::{Loss, Optimizer};
 use crate::engine::Engine;
 use crate::panics::catch_panic;
 use crate::plans::{Plans, Signature};
+use crate::profile::Recorder;
 use crate::session::required_inputs;
 use crate::{LossScale, TensorInfo, Tensors};
 
@@ -42,7 +43,7 @@ pub struct Trainer {
     pub(super) constants_digest: OnceLock<Digest>,
     /// Stands for the model's nodes in a checkpoint.
     pub(super) graph_digest: Digest,
-    engine: Engine,
+    pub(super) engine: Engine,
     /// For each [`Purpose`].
     plans: [Plans<Plan>; 4],
     inputs: Vec<TensorInfo>,
@@ -64,7 +65,7 @@ struct Plan {
     output: Option<Type>,
 }
 
-fn collect<'a, N, T: Into<TensorRef<'a>>>(
+pub(super) fn collect<'a, N, T: Into<TensorRef<'a>>>(
     tensors: impl IntoIterator<Item = (N, T)>,
 ) -> Vec<(N, TensorRef<'a>)> {
     tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect()
@@ -114,7 +115,7 @@ impl Trainer {
         N: AsRef<str>,
         T: Into<TensorRef<'a>>,
     {
-        self.train_on(&Batch::new(&collect(batch)))
+        self.train_on(&Batch::new(&collect(batch)), None)
     }
 
     /// The loss of `batch`, with no dropout and with running statistics. Nothing changes.
@@ -238,7 +239,11 @@ impl Trainer {
         Ok(())
     }
 
-    fn train_on(&mut self, batch: &Batch<'_>) -> Result<f64> {
+    pub(super) fn train_on(
+        &mut self,
+        batch: &Batch<'_>,
+        recorder: Option<&mut Recorder>,
+    ) -> Result<f64> {
         let job = self.task.team.job.clone();
         let shapes: Vec<_> = batch.0.iter().map(|(name, tensor)| (name, tensor.ty())).collect();
         job.require_same("names or shapes in their batches", shapes)?;
@@ -256,7 +261,8 @@ impl Trainer {
             counted.map(divisor).transpose()?.into_iter().chain([numbers]).collect();
         self.store.back_up();
         // A step that stopped part of the way would have updated some weights and not others.
-        let outputs = job.after_exchanges(interrupt::shielded(|| self.run(&plan, batch, &extras)));
+        let outputs =
+            job.after_exchanges(interrupt::shielded(|| self.run(&plan, batch, &extras, recorder)));
         let loss = outputs.and_then(|outputs| self.loss_if_sound(&plan, &outputs));
         match loss {
             Ok(_) => self.steps += 1,
@@ -298,7 +304,7 @@ impl Trainer {
         let divisor = self.counted_labels(&plan, batch)?.map(divisor).transpose()?;
         // Stochastic rounding draws from counters, which only a training step may advance.
         self.store.back_up();
-        let outputs = self.run(&plan, batch, divisor.as_slice());
+        let outputs = self.run(&plan, batch, divisor.as_slice(), None);
         self.store.restore();
         Ok((plan, outputs?))
     }
@@ -319,7 +325,13 @@ impl Trainer {
     }
 
     /// Runs `plan`, whose last inputs are `extras` on every replica.
-    fn run(&mut self, plan: &Plan, batch: &Batch<'_>, extras: &[Tensor]) -> Result<Vec<Tensor>> {
+    fn run(
+        &mut self,
+        plan: &Plan,
+        batch: &Batch<'_>,
+        extras: &[Tensor],
+        recorder: Option<&mut Recorder>,
+    ) -> Result<Vec<Tensor>> {
         let scalars = batch.repeated_scalars(plan.split)?;
         let inputs_of = |replica| {
             let scalars = &scalars;
@@ -333,7 +345,13 @@ impl Trainer {
         let remote = self.workspace.remote_for(plan.executable.plan(), self.engine.site())?;
         let variables = self.store.buffers(plan.replicas);
         let bindings = Bindings { inputs, variables, remote, ..Bindings::default() };
-        self.engine.run(&plan.executable, bindings).map_err(|error| self.task.model.locate(error))
+        let outputs = self.engine.run_recorded(&plan.executable, bindings, recorder);
+        outputs.map_err(|error| self.task.model.locate(error))
+    }
+
+    /// Compiles the training step for `batch`, which may lay the state out anew.
+    pub(super) fn prepare(&mut self, batch: &Batch<'_>) -> Result<()> {
+        self.plan_for(Purpose::Train, batch).map(drop)
     }
 
     fn plan_for(&mut self, purpose: Purpose, batch: &Batch<'_>) -> Result<Arc<Plan>> {

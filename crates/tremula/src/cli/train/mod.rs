@@ -7,6 +7,7 @@ mod epochs;
 mod progress;
 mod record;
 mod scaling;
+mod setup;
 
 use std::ffi::OsString;
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -17,21 +18,19 @@ use std::sync::atomic::AtomicBool;
 use clap::Args;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tremula_base::{Error, Result};
-use tremula_onnx::Source;
 
 use self::checks::{check_elements, check_types};
-use self::choices::{HeadChoice, LossChoice, NumericChoice, OptimizerChoice};
 use self::data::Data;
 use self::epochs::{Batching, Epochs};
 use self::record::{DATA, Record};
-use self::scaling::ScalingChoice;
+pub(super) use self::scaling::size;
+pub(super) use self::setup::TrainerChoice;
 use super::destinations::FilesInUse;
 use super::settings::Settings;
-use super::{FAILURE, INTERRUPTED, Outcome};
-use crate::panics::catch_panic;
+use super::{INTERRUPTED, Outcome};
 use crate::terminal::Table;
 use crate::train::team::Team;
-use crate::{Loss, Options, TensorInfo, Trainer, TrainerOptions};
+use crate::{Loss, TensorInfo, Trainer};
 
 #[derive(Args)]
 pub(super) struct Train {
@@ -58,12 +57,6 @@ pub(super) struct Train {
     /// Keep the rows in order
     #[arg(long)]
     no_shuffle: bool,
-    /// Leave these weights as they are, where * stands for any text; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    freeze: Vec<String>,
-    /// Train these initializers regardless; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    train: Vec<String>,
     /// Only list what would be trained, and why the rest would not
     #[arg(long)]
     list_weights: bool,
@@ -82,38 +75,12 @@ pub(super) struct Train {
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
-    loss: LossChoice,
-    #[command(flatten)]
-    optimizer: OptimizerChoice,
-    #[command(flatten)]
-    head: HeadChoice,
-    #[command(flatten)]
-    numerics: NumericChoice,
-    #[command(flatten)]
-    scaling: ScalingChoice,
+    trainer: TrainerChoice,
 }
 
 impl Train {
-    /// Trains as one of the launcher's processes, if there is one. Process 0 reports for all.
     pub fn execute(self) -> Result<Outcome> {
-        let team = Team::join(&self.options().scaling)?;
-        let is_first = team.job.rank() == 0;
-        if !is_first {
-            log::set_max_level(log::LevelFilter::Off);
-        }
-        let outcome = team.job.after_exchanges(catch_panic(|| self.train(&team)));
-        let is_shared = team.job.agree_on("report").is_ok();
-        match outcome {
-            Ok(outcome) if !is_first => Ok(Outcome { report: String::new(), ..outcome }),
-            Err(_) if !is_first && is_shared => {
-                Ok(Outcome { report: String::new(), status: FAILURE })
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn options(&self) -> Options {
-        self.scaling.add_to(self.numerics.options())
+        self.trainer.in_team(|team| self.train(team))
     }
 
     fn train(&self, team: &Team) -> Result<Outcome> {
@@ -167,11 +134,11 @@ impl Train {
             process: (team.job.rank(), team.job.size()),
             size,
             drops_last: self.drop_last,
-            shuffle_seed: (!self.no_shuffle).then_some(self.numerics.seed),
+            shuffle_seed: (!self.no_shuffle).then_some(self.trainer.numerics.seed),
         };
         let (training, validation) = self.read_data(&mut trainer, &loss, batching)?;
         let steps = batching.steps(&training)?.saturating_mul(self.epochs.get());
-        trainer.set_optimizer(self.optimizer.optimizer(steps)?)?;
+        trainer.set_optimizer(self.trainer.optimizer.optimizer(steps)?)?;
         Ok(Epochs {
             settings: self.settings_to_keep(&training, &loss),
             epochs: self.epochs.get(),
@@ -186,18 +153,8 @@ impl Train {
         })
     }
 
-    /// The trainer, with a schedule that has no end yet: the data decides that.
     fn open(&self, team: &Team) -> Result<(Trainer, Loss)> {
-        let (source, head) = (Source::open(&self.model)?, self.head.head());
-        let own = source.proto.graph.iter().flat_map(|graph| &graph.output);
-        let own = own.map(|output| output.name.as_str()).collect();
-        let outputs: Vec<&str> = self.head.output().map_or(own, |output| vec![output]);
-        let loss = self.loss.loss(&outputs)?;
-        let mut how = TrainerOptions::new(loss.clone(), self.optimizer.optimizer(u64::MAX)?);
-        how = self.freeze.iter().map(String::as_str).fold(how, TrainerOptions::freeze);
-        how = self.train.iter().map(String::as_str).fold(how, TrainerOptions::train);
-        how = head.into_iter().fold(how, TrainerOptions::head).options(self.options());
-        Ok((how.start(source, self.settings.engine_with(team.threads)?, team)?, loss))
+        self.trainer.open(&self.model, &self.settings, team)
     }
 
     /// The rows to train on and those to validate on, once all are known to fit.
@@ -213,7 +170,8 @@ impl Train {
         let data = Data::read(&self.data, &names)?;
         let given = (!self.validation.is_empty()).then(|| Data::read(&self.validation, &names));
         let given = given.transpose()?;
-        let split = self.validation_split.map(|share| data.split(share, self.numerics.seed));
+        let split =
+            self.validation_split.map(|share| data.split(share, self.trainer.numerics.seed));
         let (training, held_out) = split.transpose()?.unzip();
         for part in [training.as_ref().unwrap_or(&data)].into_iter().chain(&held_out).chain(&given)
         {
@@ -233,9 +191,9 @@ impl Train {
         record.keep("batch_size", self.batch_size, "32");
         record.keep_switch("drop_last", self.drop_last);
         record.keep_switch("no_shuffle", self.no_shuffle);
-        self.loss.record(loss, &mut record);
-        self.head.record(&mut record);
-        self.numerics.record(&mut record);
+        self.trainer.loss.record(loss, &mut record);
+        self.trainer.head.record(&mut record);
+        self.trainer.numerics.record(&mut record);
         record
     }
 

@@ -55,7 +55,7 @@ pub(super) struct ScalingChoice {
     offload_dir: Option<PathBuf>,
 }
 
-fn size(text: &str) -> Result<usize> {
+pub(in crate::cli) fn size(text: &str) -> Result<usize> {
     parse_size(text).map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX))
 }
 

@@ -6,6 +6,8 @@ use std::fmt::{self, Formatter};
 use tremula_ir::CodeLocation;
 use tremula_runtime::{Action, CodeStep, Plan, Segment, Step};
 
+use crate::terminal::printable;
+
 /// The code that is on the device, each by its index and with a location.
 type Resident = BTreeSet<(usize, CodeLocation)>;
 
@@ -39,7 +41,13 @@ pub(super) fn section(f: &mut Formatter<'_>, plan: &Plan) -> fmt::Result {
             lifetimes
                 .extend(ranges(&steps.collect::<Vec<_>>()).map(|x| format!("in {location} {x}")));
         }
-        writeln!(f, "  {}: {} B, {}", segment.name, sizes[index], lifetimes.join("; "))?;
+        writeln!(
+            f,
+            "  {}: {} B, {}",
+            printable(&segment.name),
+            sizes[index],
+            lifetimes.join("; ")
+        )?;
     }
     let peak = timeline.iter().map(|stretch| stretch.peak).max().unwrap_or(0);
     writeln!(f, "  all code: {} B", sizes.iter().sum::<usize>())?;

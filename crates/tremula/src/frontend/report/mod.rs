@@ -9,7 +9,8 @@ use std::fmt::{self, Display, Formatter};
 
 use tremula_runtime::{Action, CodeStep, Plan, Role, Step};
 
-use crate::profile::Recorder;
+use crate::profile::{Figures, Footprint, Recorder, summary};
+use crate::terminal::printable;
 
 /// The optional sections of a report.
 #[derive(Clone, Copy)]
@@ -20,21 +21,29 @@ pub struct Sections {
     pub storage: bool,
     /// The memory of each device.
     pub devices: bool,
+    /// The summary of a profile, with the IPU estimate.
+    pub profile: bool,
 }
 
 pub(super) struct Report<'a> {
     pub plan: &'a Plan,
     pub sections: Sections,
-    /// Empty unless a run has been timed.
-    pub recorder: &'a Recorder,
+    /// They are there if `sections` asks for the profile.
+    pub figures: Option<Figures>,
+    /// There is one if a run has been timed.
+    pub recorder: Option<&'a Recorder>,
 }
 
 impl Display for Report<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.overview(f)?;
+        let footprint = Footprint::of(self.plan);
+        self.overview(f, &footprint)?;
         if self.sections.devices {
-            let bytes = self.variable_bytes() + self.weight_bytes() + self.plan.main().frame_size;
+            let bytes = footprint.variables + footprint.constants + footprint.arena;
             writeln!(f, "\nMemory by device:\n  IPU 0 (the host stands in): {bytes} B")?;
+        }
+        if let Some(figures) = &self.figures {
+            profile(f, figures)?;
         }
         if self.sections.storage || !self.plan.code.is_empty() {
             code::section(f, self.plan)?;
@@ -52,30 +61,23 @@ impl Display for Report<'_> {
 }
 
 impl Report<'_> {
-    fn variable_bytes(&self) -> usize {
-        self.plan.main().parameters_with(Role::State).map(|variable| variable.ty.bytes()).sum()
-    }
-
-    fn weight_bytes(&self) -> usize {
-        self.plan.weight_sizes.iter().sum()
-    }
-
-    fn overview(&self, f: &mut Formatter<'_>) -> fmt::Result {
+    fn overview(&self, f: &mut Formatter<'_>, footprint: &Footprint) -> fmt::Result {
         let segments = &self.plan.segments;
         let steps: usize = segments.iter().map(|segment| segment.steps.len()).sum();
-        writeln!(f, "Tremula summary. Every figure is for the host CPU; none estimates an IPU.")?;
+        writeln!(f, "Tremula summary. A figure is for the host CPU unless it is an IPU estimate.")?;
         writeln!(f, "\nPlan:\n  graphs: {}\n  steps: {steps}", segments.len())?;
-        writeln!(f, "\nMemory:\n  variables: {} B", self.variable_bytes())?;
-        writeln!(f, "  constants: {} B", self.weight_bytes())?;
-        writeln!(f, "  temporaries at their peak: {} B", self.plan.main().frame_size)?;
-        let Recorder { runs: runs @ 1.., total, .. } = self.recorder else { return Ok(()) };
+        writeln!(f, "\nMemory:\n  variables: {} B", footprint.variables)?;
+        writeln!(f, "  constants: {} B", footprint.constants)?;
+        writeln!(f, "  temporaries at their peak: {} B", footprint.arena)?;
+        let Some(Recorder { runs, total, .. }) = self.recorder else { return Ok(()) };
         writeln!(f, "\nTime (measured):\n  runs: {runs}\n  in all: {total:.1?}")
     }
 
     fn storage(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "\nStorage:")?;
         for variable in self.plan.main().parameters_with(Role::State) {
-            writeln!(f, "  variable {} {}: {} B", variable.name, variable.ty, variable.ty.bytes())?;
+            let name = printable(&variable.name);
+            writeln!(f, "  variable {name} {}: {} B", variable.ty, variable.ty.bytes())?;
         }
         for (index, bytes) in self.plan.weight_sizes.iter().enumerate() {
             writeln!(f, "  constant {index}: {bytes} B")?;
@@ -84,7 +86,7 @@ impl Report<'_> {
             writeln!(
                 f,
                 "  stream {} {}: {} B a transfer",
-                stream.name,
+                printable(&stream.name),
                 stream.ty,
                 stream.ty.bytes()
             )?;
@@ -101,12 +103,13 @@ impl Report<'_> {
         listed: &mut [bool],
     ) -> fmt::Result {
         let segment = &self.plan.segments[index];
+        let name = printable(&segment.name);
         if std::mem::replace(&mut listed[index], true) {
-            return writeln!(f, "{:indent$}{}, as listed above", "", segment.name);
+            return writeln!(f, "{:indent$}{name}, as listed above", "");
         }
-        writeln!(f, "{:indent$}Sequence: {}", "", segment.name)?;
+        writeln!(f, "{:indent$}Sequence: {name}", "")?;
         for (position, step) in segment.steps.iter().enumerate() {
-            let time = self.recorder.plans.first().map(|x| x.tallies[index][position].time);
+            let time = self.recorder.map(|x| x.plans[0].tallies[index][position].time);
             let time = time.map(|time| format!(" [{time:.1?} measured]"));
             self.step(f, step, &time.unwrap_or_default(), indent + 2, listed)?;
         }
@@ -149,7 +152,7 @@ impl Report<'_> {
                 writeln!(f, "{exchange:?} over {} replicas: {bytes} bytes{time}", grouping.size)
             }
             &Action::Code(code, change) => {
-                let name = &self.plan.code[code].name;
+                let name = printable(&self.plan.code[code].name);
                 match change {
                     CodeStep::Copy(None, to) => writeln!(f, "RemoteCodeLoad: {name} to {to}{time}"),
                     CodeStep::Copy(Some(from), to) => {
@@ -161,10 +164,18 @@ impl Report<'_> {
             }
             Action::ReplicaIndex => writeln!(f, "ReplicaIndex{time}"),
             Action::RemoteLoad(buffer) => {
-                writeln!(f, "RemoteLoad: {}{time}", self.plan.remote_buffers[*buffer].name)
+                writeln!(
+                    f,
+                    "RemoteLoad: {}{time}",
+                    printable(&self.plan.remote_buffers[*buffer].name)
+                )
             }
             Action::RemoteStore(buffer) => {
-                writeln!(f, "RemoteStore: {}{time}", self.plan.remote_buffers[*buffer].name)
+                writeln!(
+                    f,
+                    "RemoteStore: {}{time}",
+                    printable(&self.plan.remote_buffers[*buffer].name)
+                )
             }
             Action::Branch { then, otherwise } => {
                 writeln!(f, "If{time}")?;
@@ -177,14 +188,21 @@ impl Report<'_> {
 
     fn names(&self, streams: &[usize]) -> String {
         let names: Vec<_> = streams.iter().map(|&index| &*self.plan.streams[index].name).collect();
-        names.join(", ")
+        printable(&names.join(", "))
     }
+}
+
+/// A profile's summary, and its cycles under the headings that programs look for.
+fn profile(f: &mut Formatter<'_>, figures: &Figures) -> fmt::Result {
+    write!(f, "\n{}", summary::sections(figures))?;
+    let Ok(estimate) = &figures.ipu else { return Ok(()) };
+    writeln!(f, "\nExecution:\n  Total cycles: {} (IPU estimate)", estimate.cycles.total())
 }
 
 /// A fused step has one time, and a line for each op that it does.
 fn computation(f: &mut Formatter<'_>, step: &Step, time: &str, indent: usize) -> fmt::Result {
     let describe = |part: &tremula_runtime::Part| match part.origin.description() {
-        Some(origin) => format!("OnTileExecute: {} (from {origin})", part.op),
+        Some(origin) => format!("OnTileExecute: {} (from {})", part.op, printable(origin)),
         None => format!("OnTileExecute: {}", part.op),
     };
     if let [only] = &step.parts[..] {

@@ -1,0 +1,195 @@
+//! The host's memory as the plans lay it out: what is held all along, and what comes and goes.
+
+mod lifetimes;
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde::Serialize;
+use tremula_base::{Result, Type};
+use tremula_runtime::{Place, Plan, Role};
+
+use self::lifetimes::Schedule;
+use super::recorder::Recorded;
+use super::steps::Steps;
+use super::{ProfileOptions, Recorder};
+
+#[derive(Serialize)]
+pub(crate) struct HostRemedy {
+    pub change: String,
+    pub option: String,
+    pub saved_bytes: usize,
+}
+
+/// How many of the tensors that are held all along are named.
+const LARGEST_HELD: usize = 50;
+
+/// The bytes that one replica needs, by what they are for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Footprint {
+    /// All replicas share these.
+    pub constants: usize,
+    /// With the optimizer's state.
+    pub variables: usize,
+    pub optimizer_state: usize,
+    pub remote_buffers: usize,
+    pub inputs_and_outputs: usize,
+    pub arena: usize,
+}
+
+impl Footprint {
+    pub fn of(plan: &Plan) -> Self {
+        let main = plan.main();
+        let bytes = |role| main.parameters_with(role).map(|x| x.ty.bytes()).sum::<usize>();
+        let state = main.parameters_with(Role::State).filter(|x| x.name.starts_with("optimizer/"));
+        Self {
+            constants: plan.weight_sizes.iter().sum(),
+            variables: bytes(Role::State),
+            optimizer_state: state.map(|x| x.ty.bytes()).sum(),
+            remote_buffers: plan.remote_buffers.iter().map(|buffer| buffer.bytes()).sum(),
+            inputs_and_outputs: bytes(Role::Input) + bytes(Role::Output),
+            arena: main.frame_size,
+        }
+    }
+
+    /// The parts other than constants, each with its name.
+    fn own_parts(&self) -> [(&'static str, usize); 5] {
+        [
+            ("variables", self.variables - self.optimizer_state),
+            ("optimizer state", self.optimizer_state),
+            ("remote buffers", self.remote_buffers),
+            ("inputs and outputs", self.inputs_and_outputs),
+            ("temporaries", self.arena),
+        ]
+    }
+}
+
+/// Every size is for all of the process's replicas.
+#[derive(Serialize)]
+pub(crate) struct Memory {
+    pub planned_peak: usize,
+    /// What the peak is made of. The last part is the arena.
+    pub(super) parts: Vec<(&'static str, usize)>,
+    /// The largest variables and constants.
+    pub(super) held: Vec<Block>,
+    /// The row of each step in the order of a run, with a loop's body once.
+    pub(super) schedule: Vec<Option<usize>>,
+    pub(super) temporaries: Vec<Lifetime>,
+    /// The bytes of the temporaries that are live at each place of the schedule.
+    pub(super) live: Vec<usize>,
+    /// The first place at which they are the most.
+    pub(super) peak: usize,
+    pub(super) budget: Option<Budget>,
+}
+
+/// The memory that the user has.
+#[derive(Serialize)]
+pub(super) struct Budget {
+    pub bytes: usize,
+    /// What would help if the peak is higher, or why that could not be found.
+    pub remedies: Result<Vec<HostRemedy>, String>,
+}
+
+/// A tensor in the host's memory.
+#[derive(Clone, Serialize)]
+pub(super) struct Block {
+    /// A variable's name, or the place in the model that makes or reads the tensor.
+    pub name: String,
+    pub ty: String,
+    pub bytes: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Lifetime {
+    #[serde(flatten)]
+    pub block: Block,
+    /// The places of the schedule at which it is live are `start..end`.
+    pub start: usize,
+    pub end: usize,
+}
+
+impl Memory {
+    pub(super) fn new(recorder: &Recorder, steps: &Steps) -> Self {
+        let (mut schedule, mut held) = (Schedule::default(), Vec::new());
+        let (mut seen, mut constants) = (HashSet::new(), 0);
+        let mut parts = Footprint::default().own_parts().to_vec();
+        for (index, recorded) in recorder.plans.iter().enumerate() {
+            let Recorded { plan, weights, replicas, .. } = recorded;
+            schedule.add(plan, *replicas, &|segment, step| steps.row(index, segment, step));
+            // Plans run one after another, in one arena.
+            for (part, (_, bytes)) in parts.iter_mut().zip(Footprint::of(plan).own_parts()) {
+                part.1 = part.1.max(bytes * replicas);
+            }
+            let is_new: Vec<bool> = weights.iter().map(|x| seen.insert(Arc::as_ptr(x))).collect();
+            let new = weights.iter().zip(&is_new).filter(|(_, is_new)| **is_new);
+            constants += new.map(|(weight, _)| weight.len()).sum::<usize>();
+            held.extend(held_by(recorded, is_new));
+        }
+        parts.insert(0, ("constants", constants));
+        held.sort_by_key(|block| Reverse(block.bytes));
+        held.truncate(LARGEST_HELD);
+        let live = schedule.live_bytes();
+        let most = live.iter().max();
+        Self {
+            planned_peak: parts.iter().map(|(_, bytes)| bytes).sum(),
+            peak: live.iter().position(|bytes| Some(bytes) == most).unwrap_or(0),
+            schedule: schedule.rows,
+            temporaries: schedule.lifetimes,
+            budget: None,
+            parts,
+            held,
+            live,
+        }
+    }
+
+    /// Adds memory that the owner of the plans holds for their sake.
+    pub fn add_part(&mut self, name: &'static str, bytes: usize) {
+        self.parts.insert(self.parts.len() - 1, (name, bytes));
+        self.planned_peak += bytes;
+    }
+
+    /// Sets the peak against the budget of `options`, and asks for `remedies` if it is over.
+    pub fn compare_with(
+        &mut self,
+        options: &ProfileOptions,
+        remedies: impl FnOnce(usize) -> Result<Vec<HostRemedy>>,
+    ) {
+        self.budget = options.host_memory.map(|bytes| {
+            let found = if self.planned_peak > bytes { remedies(bytes) } else { Ok(Vec::new()) };
+            Budget { bytes, remedies: found.map_err(|error| error.to_string()) }
+        });
+    }
+
+    /// The temporaries at the peak, the largest first.
+    pub(super) fn at_peak(&self) -> Vec<&Block> {
+        let live = self.temporaries.iter().filter(|x| (x.start..x.end).contains(&self.peak));
+        let mut blocks: Vec<&Block> = live.map(|lifetime| &lifetime.block).collect();
+        blocks.sort_by_key(|block| Reverse(block.bytes));
+        blocks
+    }
+}
+
+/// A plan's variables, and the `wanted` of its constants. Those have no name but their reader's.
+fn held_by(Recorded { plan, replicas, .. }: &Recorded, mut wanted: Vec<bool>) -> Vec<Block> {
+    let variables = plan.main().parameters_with(Role::State).map(|variable| Block {
+        name: variable.name.clone(),
+        ty: variable.ty.to_string(),
+        bytes: variable.ty.bytes() * replicas,
+    });
+    let mut blocks: Vec<Block> = variables.collect();
+    for step in plan.segments.iter().flat_map(|segment| &segment.steps) {
+        for operand in &step.operands {
+            let Place::Weight(index) = operand.place else { continue };
+            if std::mem::take(&mut wanted[index]) {
+                let reader = step.parts.iter().find_map(|part| part.origin.description());
+                blocks.push(Block {
+                    name: format!("a constant of {}", reader.unwrap_or("the model")),
+                    ty: Type::new(operand.dtype, &operand.layout.shape).to_string(),
+                    bytes: plan.weight_sizes[index],
+                });
+            }
+        }
+    }
+    blocks
+}
