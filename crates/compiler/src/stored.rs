@@ -7,7 +7,11 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tremula_ir::{Digest, Error, Literal, LiteralSource, Op, Program, Result, Tensor, Type};
+use tremula_ir::{
+    DType, Digest, Error, Layout, Literal, LiteralSource, Op, Program, ProgramBuilder, Result,
+    Tensor, Type,
+};
+use tremula_kernels::Target;
 use tremula_runtime::Plan;
 
 use crate::weights::Form;
@@ -78,8 +82,10 @@ impl Compiled {
         postcard::to_stdvec(&stored).map_err(Error::internal)
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote for `source`.
-    pub fn from_bytes(bytes: &[u8], source: &Program) -> Result<Self> {
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote for `source` and `target`.
+    ///
+    /// Indices and sizes are checked. Whether each kernel is given what it takes is not.
+    pub fn from_bytes(bytes: &[u8], source: &Program, target: Target) -> Result<Self> {
         let mismatch = || Error::invalid("the stored plan is not one of this program");
         let stored: Stored = postcard::from_bytes(bytes).map_err(|_| mismatch())?;
         let (source, mut literals) = (constants_of(source), Vec::<Literal>::new());
@@ -91,7 +97,11 @@ impl Compiled {
                 Recipe::Bytes(ty, bytes) => Tensor::from_bytes(ty.dtype, &ty.shape, &bytes)?.into(),
                 Recipe::Derived(ty, op, operands) => {
                     let operands = operands.into_iter().map(|index| earlier(&literals, index));
-                    Literal::derived(op, operands.collect::<Result<_>>()?, ty)?
+                    let operands: Vec<_> = operands.collect::<Result<_>>()?;
+                    if !op.is_pure() || result_type(&op, &operands)? != ty {
+                        return Err(mismatch());
+                    }
+                    Literal::derived(op, operands, ty)?
                 }
             });
         }
@@ -99,6 +109,37 @@ impl Compiled {
             .weights
             .into_iter()
             .map(|(index, form)| Ok(Weight { literal: earlier(&literals, index)?, form }));
-        Ok(Self { plan: stored.plan.into_owned(), weights: weights.collect::<Result<_>>()? })
+        let (plan, weights): (_, Vec<_>) =
+            (stored.plan.into_owned(), weights.collect::<Result<_>>()?);
+        let sizes =
+            weights.iter().map(|weight| is_well_formed(weight).then(|| weight.size(target)));
+        let is_sound =
+            plan.is_well_formed() && sizes.eq(plan.weight_sizes.iter().copied().map(Some));
+        if is_sound { Ok(Self { plan, weights }) } else { Err(mismatch()) }
     }
+}
+
+/// Whether the form of `weight` is one that its literal can take.
+fn is_well_formed(weight: &Weight) -> bool {
+    let ty = weight.literal.ty();
+    let fits = |x: &Layout| x.is_well_formed() && x.fits_in(ty.count());
+    let has = |dtype, x: &Layout| fits(x) && x.count() > 0 && ty.dtype == dtype;
+    match &weight.form {
+        Form::AsIs => true,
+        Form::Arranged(layout) => fits(layout),
+        Form::Packed(layout, matrices) => {
+            let count = ty.with_shape(matrices).checked().map(|matrices| matrices.count());
+            has(DType::F32, layout) && matrices.len() >= 2 && count.ok() == Some(layout.count())
+        }
+        Form::PackedBytes(layout) => fits(layout) && ty.dtype == DType::I8 && layout.rank() == 2,
+        Form::Winograd(layout, _) => {
+            has(DType::F32, layout) && matches!(layout.shape[..], [3, 3, _, _])
+        }
+    }
+}
+
+fn result_type(op: &Op, operands: &[Literal]) -> Result<Type> {
+    let program = ProgramBuilder::default();
+    let operands: Vec<_> = operands.iter().map(|x| program.main().constant(x.clone())).collect();
+    program.main().apply_one(op.clone(), &operands).map(|result| result.ty())
 }

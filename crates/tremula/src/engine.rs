@@ -1,6 +1,6 @@
 //! From a program to results: what every front end compiles and runs with.
 
-use tremula_base::{Digest, Error, Result, Tensor};
+use tremula_base::{Digest, Error, Result, Tensor, interrupt};
 use tremula_compiler::{Compiled, Options, debug};
 use tremula_ir::Program;
 use tremula_kernels::{Context, Target};
@@ -107,12 +107,15 @@ impl Engine {
         let mut extra_key: Vec<_> = extra_key.iter().collect();
         extra_key.sort();
         let key = Digest::of(&(&program, options, extra_key, target.name()));
-        let stored = cache.load_plan(key).map(|bytes| Compiled::from_bytes(&bytes, &program));
+        let stored =
+            cache.load_plan(key).map(|bytes| Compiled::from_bytes(&bytes, &program, target));
         if let Some(Ok(compiled)) = stored {
             observer(Event::LoadedFromCache);
             return Ok(compiled);
         }
         let compiled = compile(program.clone())?;
+        // A pass may have taken an interruption for a reason to skip a rewrite.
+        interrupt::check()?;
         cache.store_plan(key, &compiled.to_bytes(&program)?);
         Ok(compiled)
     }

@@ -87,7 +87,7 @@ impl Case {
     pub fn compile(&self, target: Target) -> Result<Executable> {
         let bytes =
             compile(self.program.clone(), &self.options, target)?.to_bytes(&self.program)?;
-        let Compiled { plan, weights } = Compiled::from_bytes(&bytes, &self.program)?;
+        let Compiled { plan, weights } = Compiled::from_bytes(&bytes, &self.program, target)?;
         let runtime = Runtime::new(Some(2), target)?;
         let weights = weights
             .iter()
