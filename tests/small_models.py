@@ -41,6 +41,21 @@ def perceptron(rows="batch", seed=0):
     return make_model(nodes, [x], [y], constants)
 
 
+def sieve():
+    """The perceptron, on those rows of `all` that start with a positive number."""
+    model = perceptron()
+    nodes = [
+        helper.make_node("Gather", ["all", "zero"], ["first"], axis=1),
+        helper.make_node("Greater", ["first", "threshold"], ["kept"]),
+        helper.make_node("Compress", ["all", "kept"], ["x"], axis=0),
+        *model.graph.node,
+    ]
+    constants = {"zero": np.int64(0), "threshold": np.float32(0)}
+    constants |= {x.name: numpy_helper.to_array(x) for x in model.graph.initializer}
+    inputs = [declare("all", "float32", ["batch", WIDTH])]
+    return make_model(nodes, inputs, [declare("y", "float32", ["kept", WIDTH])], constants)
+
+
 def batch(rows):
     return {"x": np.random.default_rng(rows).standard_normal((rows, WIDTH), np.float32)}
 

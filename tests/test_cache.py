@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from small_models import COMMAND, batch, command, perceptron, refusal, save
+from small_models import COMMAND, batch, command, perceptron, refusal, save, sieve
 
 import tremula
 
@@ -183,6 +183,22 @@ def test_a_read_only_folder_still_serves(cache):
         assert run(cache, rows=6) == run(None, rows=6)
     finally:
         cache.chmod(0o755)
+
+
+def test_a_model_in_pieces_runs_whatever_the_state_of_the_folder(tmp_path, cache, capfd):
+    def result(folder):
+        session = tremula.Session(sieve(), cache_dir=folder)
+        return session.run({"all": batch(9)["x"]})["y"].tobytes()
+
+    expected, blocker = result(None), tmp_path / "a file"
+    assert result(cache) == expected
+    written = inodes(cache)
+    assert result(cache) == expected
+    assert inodes(cache) == written
+    assert {path.suffix for path in cache.iterdir()} == {".plan", ".weight"}
+    blocker.touch()
+    assert result(blocker) == expected
+    assert capfd.readouterr().err.count("warning") == 1
 
 
 def test_the_library_has_a_cache_only_if_asked(tmp_path, cache, monkeypatch):

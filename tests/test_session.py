@@ -19,6 +19,7 @@ from small_models import (
     perceptron,
     reshape,
     save,
+    sieve,
     sum_and_difference,
 )
 
@@ -122,10 +123,11 @@ def test_the_least_recently_used_plan_goes_and_the_weights_stay(tmp_path):
     assert [path.suffix for path in cache.iterdir()] == [".plan"]
 
 
-def test_threads_share_a_session():
-    alone = tremula.Session(perceptron(), threads=1)
-    shared = tremula.Session(perceptron(), threads=3)
-    batches = [batch(1 + index % 7 * 20) for index in range(100)]
+@pytest.mark.parametrize("make", [perceptron, sieve])
+def test_threads_share_a_session(make):
+    alone, shared = (tremula.Session(make(), threads=threads) for threads in [1, 3])
+    name = alone.inputs[0].name
+    batches = [{name: batch(1 + index % 7 * 20)["x"] * (-1) ** index} for index in range(100)]
     with ThreadPoolExecutor(4) as pool:
         for inputs, outputs in zip(batches, pool.map(shared.run, batches), strict=True):
             np.testing.assert_array_equal(outputs["y"], alone.run(inputs)["y"])

@@ -38,10 +38,10 @@ impl Session {
         how = cache_dir.into_iter().fold(how, SessionOptions::cache_dir);
         how = options.map(options_of).transpose()?.into_iter().fold(how, SessionOptions::options);
         let source = ModelSource::new(model)?;
-        let session = model.py().detach(|| match source {
+        let session = interruptible(model.py(), || match source {
             ModelSource::Path(path) => how.open(path),
             ModelSource::Bytes(bytes) => how.open_bytes(bytes),
-        });
+        })?;
         session.map(Self).or_raise()
     }
 
@@ -64,7 +64,7 @@ impl Session {
         let (py, values) = (inputs.py(), NamedValues::new(inputs, self.0.inputs())?);
         let views = values.views()?;
         let (results, outputs) =
-            (py.detach(|| self.0.run_values(views)).or_raise()?, PyDict::new(py));
+            (interruptible(py, || self.0.run_values(views))?.or_raise()?, PyDict::new(py));
         for (output, value) in self.0.outputs().iter().zip(results) {
             outputs.set_item(output.name(), to_python(py, value)?)?;
         }

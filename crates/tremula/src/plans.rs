@@ -1,9 +1,9 @@
 //! The plans that a session or a trainer keeps: one for each signature that it has met lately.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
-use tremula_base::Type;
+use tremula_base::{ForkSafeMutex, Type};
 use tremula_onnx::Given;
 
 /// Enough for every length of a short text. A plan holds no weights of its own but small ones.
@@ -33,11 +33,11 @@ impl Signature {
 }
 
 /// The most recently used plan comes first, so a repeated signature costs one comparison.
-pub(crate) struct Plans<P>(Mutex<VecDeque<(Signature, Arc<P>)>>);
+pub(crate) struct Plans<P>(ForkSafeMutex<VecDeque<(Signature, Arc<P>)>>);
 
 impl<P> Default for Plans<P> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(ForkSafeMutex::default())
     }
 }
 
@@ -61,6 +61,6 @@ impl<P> Plans<P> {
     }
 
     fn lock(&self) -> MutexGuard<'_, VecDeque<(Signature, Arc<P>)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock_or_start_afresh()
     }
 }

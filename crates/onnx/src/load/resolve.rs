@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use smallvec::smallvec;
-use tremula_ir::{Error, Origin, Result, ensure};
+use tremula_ir::{Error, Origin, Result, ensure, interrupt};
 
 use super::refusals::Refusals;
 use super::tensors::{Stored, TensorReader};
@@ -195,6 +195,7 @@ impl<'a> Resolver<'a> {
             self.define(name, scope)?;
         }
         nodes.iter().try_for_each(|node| {
+            interrupt::check()?;
             let origin = scope.origin_of(node)?;
             self.node(node, &origin, scope, steps).map_err(|error| error.at(&origin))
         })

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
-use tremula_ir::{Buffer, DType, Error, Literal, Result, Scalar, Tensor, Type, WeightFile, ensure};
+use tremula_ir::{
+    Buffer, DType, Error, Literal, Result, Scalar, Tensor, Type, WeightFile, ensure, interrupt,
+};
 
 use super::file::ModelFile;
 use crate::frame::require_supported_rank;
@@ -66,7 +68,7 @@ pub(super) fn read_all(
     let next_job = || jobs.lock().unwrap_or_else(PoisonError::into_inner).pop();
     let work = || {
         while let Some((stored, literal)) = next_job() {
-            *literal = Some(stored.read());
+            *literal = Some(interrupt::check().and_then(|()| stored.read()));
         }
     };
     thread::scope(|scope| {
