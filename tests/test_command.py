@@ -70,7 +70,8 @@ def test_run_summarises_a_large_output():
 
 def test_compile_fills_the_cache_for_a_shape_however_it_is_given():
     assert command("compile", "model.onnx", "--dim", "batch=4").stdout.startswith("compiled in")
-    for option in ["--shape=x=4x160", "--shape=x=4,160", "--input=données.npy"]:
+    shapes = ["4x160", "4,160", "(4, 160)", "[4,160]\r", "4 \N{MULTIPLICATION SIGN} 160"]
+    for option in [*(f"--shape=x={shape}" for shape in shapes), "--input=données.npy"]:
         assert command("compile", "model.onnx", option).stdout.startswith("loaded from the cache")
     command("run", "model.onnx", "--input", "données.npy")
     assert "1 plan and 2 weights" in command("cache", "list").stdout

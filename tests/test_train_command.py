@@ -76,6 +76,21 @@ def test_it_trains_a_head_on_a_split():
     assert "accuracy" in printed
 
 
+def test_choices_may_be_spelled_as_elsewhere():
+    names = ["--loss", "--optimizer", "--schedule", "--precision", "--loss-scale", "--set"]
+
+    def trained(*values):
+        STATE.unlink(missing_ok=True)
+        command(*SAVING, *(f"{name}={value}" for name, value in zip(names, values, strict=True)))
+        return saved()
+
+    usual = trained("cross-entropy", "adamw", "cosine", "mixed_float16", "auto", "beta2=0.9")
+    assert (
+        trained("Cross_Entropy", "AdamW", "COSINE", "Mixed-Float16", "Auto\r", "beta2 = .9")
+        == usual
+    )
+
+
 def test_a_killed_run_ends_as_an_unbroken_one():
     run = [*SAVING, "--epochs", "40", "--schedule", "cosine", "--export", "tuned.onnx"]
     command(*run)

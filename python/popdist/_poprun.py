@@ -106,7 +106,7 @@ def _share_cache(folder: str) -> None:
 def _launch(options: argparse.Namespace, command: Sequence[str]) -> NoReturn:
     instances = options.num_instances
     replicas = options.num_replicas or instances
-    hosts = [host for host in options.host.split(",") if host]
+    hosts = options.host.replace(",", " ").split()
     if replicas % instances:
         raise LaunchError(f"{instances} instances cannot share {replicas} replicas equally")
     if hosts and instances % len(hosts):

@@ -79,8 +79,11 @@ class Options(Settings):
         The arguments are Python expressions, and may name `poptorch`, `popart` and `torch`.
         """
         names = {name: __import__(name) for name in ("poptorch", "popart", "torch")}
-        with open(filepath, encoding="utf-8") as file:
-            lines = [(number, line.strip()) for number, line in enumerate(file, 1)]
+        try:
+            with open(filepath, encoding="utf-8-sig") as file:
+                lines = [(number, line.strip()) for number, line in enumerate(file, 1)]
+        except UnicodeDecodeError as error:
+            raise ConfigFileError(f"{filepath} must be saved as UTF-8: {error}") from None
         for number, line in lines:
             try:
                 if line and not line.startswith("#"):

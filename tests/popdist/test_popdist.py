@@ -100,7 +100,7 @@ def test_hosts_share_the_instances_under_either_launcher(tmp_path, version, expe
     echo = tmp_path / "mpiexec"
     echo.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "{version}" || echo "$@"\n')
     echo.chmod(0o755)
-    flags = ["--host", "a,b", "--mpi-global-args", "--tag-output -x GIVEN=1"]
+    flags = ["--host", "a, b", "--mpi-global-args", "--tag-output -x GIVEN=1"]
     line = succeeded(run([*poprun(4), *flags, "true"], env={"TREMULA_MPIEXEC": str(echo)}))
     assert [part for part in [*expected, "-n 4"] if part not in line] == []
 

@@ -88,6 +88,19 @@ def test_bad_values_are_refused(tmp_path, line, error):
         poptorch.Options().loadFromFile(tmp_path / "options")
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_file_of_options_may_come_from_any_editor(tmp_path, encoding, end):
+    lines = ["modelName('café') ", "", "\t# A comment", "  deviceIterations( 2 )  # Another"]
+    path = tmp_path / "mes réglages"
+    path.write_bytes(end.join(lines).encode(encoding))
+    chosen = poptorch.Options().loadFromFile(path)
+    assert (chosen.model_name, chosen.device_iterations) == ("café", 2)
+    path.write_bytes(end.join(lines).encode("utf-16"))
+    with pytest.raises(poptorch.ConfigFileError, match="réglages must be saved as UTF-8"):
+        poptorch.Options().loadFromFile(path)
+
+
 def test_the_environment_sets_defaults(monkeypatch):
     defaults = '{"deviceIterations": 4, "Training.gradientAccumulation": [2]}'
     monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", defaults)

@@ -200,13 +200,15 @@ impl Options {
 }
 
 /// Implements `FromStr` and `Display` with the names that Python and the command use.
+///
+/// A name is read in either case, and with `-` for `_`.
 macro_rules! parse_by_name {
     ($type:ident, $what:literal, $($name:literal => $variant:ident),*) => {
         impl std::str::FromStr for $type {
             type Err = tremula_base::Error;
 
             fn from_str(text: &str) -> tremula_base::Result<Self> {
-                match text {
+                match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
                     $($name => Ok(Self::$variant),)*
                     _ => Err(tremula_base::Error::input(format!(
                         "{} must be one of {:?}, not {text:?}", $what, [$($name),*]
@@ -237,6 +239,9 @@ impl FromStr for LossScale {
     fn from_str(text: &str) -> Result<Self> {
         let refusal =
             |_| Error::input(format!("a loss scale is a number or \"auto\", not {text:?}"));
-        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Fixed).map_err(refusal) }
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            number => number.parse().map(Self::Fixed).map_err(refusal),
+        }
     }
 }

@@ -104,7 +104,10 @@ fn parse_dim(text: &str) -> Result<(String, usize), &'static str> {
 
 fn parse_shape(text: &str) -> Result<(String, Shape), &'static str> {
     let parse = |(name, sizes): (&str, &str)| {
-        let sizes = sizes.split_terminator(['x', 'X', ',']).map(|size| size.trim().parse().ok());
+        // As NumPy and `tremula inspect` print shapes, too.
+        let sizes = sizes.trim().trim_start_matches(['(', '[']).trim_end_matches([')', ']']);
+        let sizes =
+            sizes.split_terminator(['x', 'X', '×', ',']).map(|size| size.trim().parse().ok());
         Some((name.to_owned(), sizes.collect::<Option<_>>()?))
     };
     text.rsplit_once('=').and_then(parse).ok_or("expected a name and a shape, such as ids=1x128")

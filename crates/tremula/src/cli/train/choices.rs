@@ -12,7 +12,7 @@ use crate::{
 #[command(next_help_heading = "Loss")]
 pub(super) struct LossChoice {
     /// What to lower
-    #[arg(long, value_enum, default_value = "cross-entropy")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "cross-entropy")]
     loss: LossName,
     /// The tensor that the loss reads [default: the only output]
     #[arg(long, value_name = "NAME")]
@@ -30,12 +30,14 @@ pub(super) struct LossChoice {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum LossName {
+    #[value(alias = "cross_entropy", alias = "crossentropy")]
     CrossEntropy,
     Mse,
     L1,
     /// Binary cross-entropy of logits
     Bce,
     /// Binary cross-entropy of probabilities
+    #[value(alias = "bce_probabilities")]
     BceProbabilities,
     /// A scalar that the model computes
     Output,
@@ -77,13 +79,13 @@ impl LossChoice {
 #[command(next_help_heading = "Optimizer")]
 pub(super) struct OptimizerChoice {
     /// The update rule
-    #[arg(long, value_enum, default_value = "adamw")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "adamw")]
     optimizer: OptimizerName,
     /// The peak learning rate [default: PyTorch's for the rule]
     #[arg(long)]
     lr: Option<f64>,
     /// How the rate falls over the whole run
-    #[arg(long, value_enum, default_value = "constant")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "constant")]
     schedule: ScheduleName,
     /// Steps over which the rate first rises
     #[arg(long, value_name = "STEPS", default_value = "0")]
@@ -129,7 +131,8 @@ enum ScheduleName {
 }
 
 fn parse_setting(text: &str) -> Result<(String, f64), &'static str> {
-    let parse = |(name, value): (&str, &str)| Some((name.to_owned(), value.parse().ok()?));
+    let parse =
+        |(name, value): (&str, &str)| Some((name.trim().to_owned(), value.trim().parse().ok()?));
     text.split_once('=').and_then(parse).ok_or("expected a name and a number, such as eps=1e-6")
 }
 
