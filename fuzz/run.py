@@ -5,6 +5,7 @@ Everything is kept under `target/fuzz`, so a later run goes on from the corpus o
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 FOLDER = HERE.parent / "target" / "fuzz"
 TARGETS = ["onnx", "hlo", "text", "cache", "tensors"]
-LIMITS = ["-rss_limit_mb=2048", "-timeout=25", "-max_len=16384"]
+# The binary looks for hangs itself.
+LIMITS = ["-rss_limit_mb=2048", "-max_len=16384", "-timeout=0", "-report_slow_units=100000"]
 # Counting only new edges keeps the corpus quick to load, which every run starts with.
 SEARCH = ["-use_counters=0", "-cross_over=0"]
 
@@ -33,6 +35,10 @@ def folder(kind: str, target: str) -> Path:
     return path
 
 
+def log_of(target: str) -> Path:
+    return folder("logs", "") / f"{target}.log"
+
+
 def libfuzzer(target: str, *arguments: object) -> int:
     # With so little memory, whatever is not refused is quick to compute.
     environment = {"FUZZ_TARGET": target, "FUZZ_FOLDER": str(FOLDER), "TREMULA_MEMORY_LIMIT": "4M"}
@@ -44,7 +50,8 @@ def libfuzzer(target: str, *arguments: object) -> int:
         findings,
         *map(str, arguments),
     ]
-    return subprocess.run(command, env=os.environ | environment, check=False).returncode
+    with log_of(target).open("w") as log:
+        return subprocess.call(command, env=os.environ | environment, stderr=log)
 
 
 def make_seeds() -> None:
@@ -59,11 +66,21 @@ def make_seeds() -> None:
 
 def fuzz(target: str, seconds: int) -> bool:
     """Whether nothing has been found, now or in a run whose findings are still there."""
-    options = [f"-max_total_time={seconds}", "-verbosity=0", "-print_final_stats=1"]
-    status = libfuzzer(target, *options, "-report_slow_units=25", folder("corpus", target))
+    before = os.times()
+    status = libfuzzer(target, f"-max_total_time={seconds}", folder("corpus", target))
+    spent = sum(os.times()[2:4]) - sum(before[2:4])
     findings = sorted(folder("findings", target).iterdir())
-    print(f"{target}: {len(findings)} findings", *findings, sep="\n  ", flush=True)
+    summary = f"{target}: {progress(target)} in {spent:.0f} s of CPU, {len(findings)} findings"
+    print(summary, *findings, sep="\n  ", flush=True)
+    if status != 0 or findings:
+        print(f"  see {log_of(target)}", flush=True)
     return status == 0 and not findings
+
+
+def progress(target: str) -> str:
+    log = log_of(target).read_text(errors="replace")
+    lines = re.findall(r"^#(\d+)\s.*cov: (\d+) .*rss: (\d+)Mb", log, re.MULTILINE)
+    return "{} inputs, {} edges, {} MiB".format(*lines[-1]) if lines else "no inputs"
 
 
 def main() -> int:

@@ -1,9 +1,11 @@
 //! What counts as a finding. One input is kept for each kind, and the search goes on.
 //!
-//! libFuzzer itself reports crashes, hangs and excess memory, which end the process.
+//! Crashes, hangs and excess memory end the process, and libFuzzer keeps their inputs.
 
-use std::panic;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+use std::{panic, process, thread};
 
 use tremula::internal::ir::{Digest, interrupt};
 use tremula::{ErrorKind, Result};
@@ -14,11 +16,30 @@ use crate::{TARGET, path_of, save};
 /// second. One that does not stop then is a hang.
 const REQUESTS_TO_STOP: u32 = 5;
 
+const SECONDS_TO_HANG: u32 = 25;
+
+/// How long the present input has run.
+static SECONDS: AtomicU32 = AtomicU32::new(0);
+
 /// The place and the message of the first panic since this was last taken.
 static PANIC: Mutex<Option<(String, String)>> = Mutex::new(None);
 
+pub fn watch() {
+    note_panics();
+    thread::spawn(end_a_hang);
+}
+
+/// Counts its own naps. libFuzzer's timer would take a suspended process for one that hangs.
+fn end_a_hang() {
+    while SECONDS.fetch_add(1, Relaxed) < SECONDS_TO_HANG {
+        thread::sleep(Duration::from_secs(1));
+    }
+    eprintln!("finding: an input has run for {SECONDS_TO_HANG} s");
+    process::abort();
+}
+
 /// Sees every panic, including those that the product turns into errors.
-pub fn note_panics() {
+fn note_panics() {
     panic::set_hook(Box::new(|panic| {
         let place = panic.location().map(ToString::to_string).unwrap_or_default();
         let trace = std::backtrace::Backtrace::capture();
@@ -27,6 +48,7 @@ pub fn note_panics() {
 }
 
 pub fn judge(data: &[u8], read: fn(&[u8]) -> Result<()>) {
+    SECONDS.store(0, Relaxed);
     let attempt = || panic::catch_unwind(|| read(data));
     let (outcome, _) = interrupt::watching(|| true, REQUESTS_TO_STOP, attempt);
     let error = outcome.ok().and_then(Result::err);

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use tremula::frontend::train::{Anchor, Schedule, Transfer};
 use tremula::frontend::{BatchedModel, Flow, ModelSource, Placement, executable_description};
-use tremula::internal::compiler::{Options, compile};
+use tremula::internal::compiler::{Compiled, Options, compile};
 use tremula::internal::ir::{
     Buffer, DType, Digest, GraphId, Op, Phase, Program, ProgramBuilder, Scalar, Type,
 };
@@ -106,8 +106,10 @@ pub fn derive_seeds(data: &[u8]) -> Result<()> {
     let name = Digest::of_bytes(data).to_string();
     let text: String = format!("{program:#}").lines().map(without_result_types).collect();
     save("seeds", "text", &name, text.as_bytes());
-    let plan = compile(program, &Options::default(), ENGINE.context().target)?;
-    save("seeds", "cache", &name, &plan.to_bytes(&ProgramBuilder::default().finish())?);
+    let (target, empty) = (ENGINE.context().target, ProgramBuilder::default().finish());
+    let stored = compile(program, &Options::default(), target)?.to_bytes(&empty)?;
+    Compiled::from_bytes(&stored, &empty, target).expect("what is stored loads");
+    save("seeds", "cache", &name, &stored);
     Ok(())
 }
 
