@@ -81,7 +81,7 @@ def single(op, opset, /, *operands, outputs=1, domain="", **attributes):
 
 def onnx_runtime(proto, inputs):
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, inputs)

@@ -51,6 +51,14 @@ RECURRENT = [
     *(recurrent(op, direction) for op in GATES for direction in ["forward", "reverse"]),
     *(recurrent(op, "bidirectional", np.array([4, 1, 3], "int32"), opset=7) for op in GATES),
     *(recurrent(op, "forward", clip=0.5) for op in GATES),
+    *(recurrent(op, "bidirectional", np.array([4, 0, 3], "int32")) for op in GATES),
+    recurrent(
+        "RNN",
+        "bidirectional",
+        activations=["Tanh", "LeakyRelu"],
+        activation_alpha=[0.9, 0.2],
+        activation_beta=[0.0, 0.0],
+    ),
     recurrent("GRU", "forward", linear_before_reset=1),
     recurrent("LSTM", "forward", input_forget=1),
     recurrent(

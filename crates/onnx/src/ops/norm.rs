@@ -168,6 +168,9 @@ fn mean_variance_norm(node: Node<'_>) -> Result<Expr<'_>> {
 fn local_response_norm(node: Node<'_>) -> Result<Expr<'_>> {
     let (x, size) = (require_float(node.input(0)?)?, node.count("size", None)?);
     let shape = shape_of_min_rank(x, 2)?;
+    if x.count() == 0 {
+        return Ok(x);
+    }
     // The channels become a spatial axis to pool along.
     let squares = (x * x)?.reshape(&[shape[0], 1, shape[1], shape[2..].iter().product()])?;
     let across = Window { padding: ((size - 1) / 2, size / 2), ..Window::of_size(size) };

@@ -3,7 +3,7 @@
 use tremula_ir::{DType, Expr, Result, Span, Type, ensure};
 
 use super::activation::Activation;
-use super::indexing::reverse_sequences;
+use super::indexing::{checked, reverse_sequences, unwrapped};
 use super::looping::{Iteration, is_long, rolled};
 use super::util::{dims, plus, require_float, require_unrollable, select, stack};
 use super::{Operator, Outputs, general, outputs};
@@ -195,10 +195,9 @@ impl<'p> Layer<'p> {
 
     /// The hidden states of all steps, then the last states.
     fn run(&self, direction: usize, backwards: bool) -> Result<Vec<Expr<'p>>> {
-        let ([_, batch, _], builder) = (dims(self.x)?, self.node.builder());
-        let lengths =
-            self.node.optional(LENGTHS)?.map(|x| x.cast(DType::I64)?.reshape(&[batch, 1]));
-        let lengths = lengths.transpose()?;
+        let ([steps, batch, _], builder) = (dims(self.x)?, self.node.builder());
+        let as_column = |x| checked(unwrapped(x, steps + 1)?, steps + 1)?.reshape(&[batch, 1]);
+        let lengths = self.node.optional(LENGTHS)?.map(as_column).transpose()?;
         let oriented = |x: Expr<'p>| match lengths {
             _ if !backwards => Ok(x),
             Some(lengths) => reverse_sequences(x, 0, 1, lengths),
@@ -207,8 +206,12 @@ impl<'p> Layer<'p> {
         let (cell, projected) = self.cell(direction, oriented(self.x)?)?;
         let state_type = self.x.ty().with_shape(&[batch, self.size]);
         let initial = |index| {
-            let given = self.part(FIRST_STATE + index, direction, &state_type.shape)?;
-            given.map_or_else(|| builder.full(&state_type, 0), Ok)
+            match (self.part(FIRST_STATE + index, direction, &state_type.shape)?, lengths) {
+                (None, _) => builder.full(&state_type, 0),
+                // A sequence of no steps ends with zeros, as in ONNX Runtime.
+                (Some(given), Some(lengths)) => given.zero_where(lengths.equal(0)?),
+                (Some(given), None) => Ok(given),
+            }
         };
         let states = (0..self.kind.states).map(initial).collect::<Result<States<'p>>>()?;
         let mut results = cell.over_time(self.kind, projected, states, lengths)?;

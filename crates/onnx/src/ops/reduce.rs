@@ -66,8 +66,11 @@ fn log_sum_exp<'p>(x: Expr<'p>, axes: &[usize]) -> Result<Expr<'p>> {
 fn arg_extreme(node: Node<'_>, largest: bool) -> Result<Expr<'_>> {
     let x = node.input(0)?;
     let axis = node.axis(0, x.rank())?;
-    let first = TopK { axis, k: 1, largest };
-    let index = if node.flag("select_last_index")? {
+    let (first, mut result) = (TopK { axis, k: 1, largest }, x.ty().with_dtype(DType::I64));
+    result.shape[axis] = 1;
+    let index = if result.count() == 0 {
+        node.builder().full(&result, 0)?
+    } else if node.flag("select_last_index")? {
         let last = node.builder().scalar(DType::I64, x.shape()[axis] as i64 - 1)?;
         (last - x.reverse(axis)?.top_k(first)?.1)?
     } else {
