@@ -13,6 +13,8 @@ _INTRODUCTION = """\
 output's id, or a list of ids if it takes `num_outputs` or has several outputs. Every method also
 takes a `debugContext`, last unless it is shown. The standard ops mean what ONNX defines at the
 model's opset. [PopART programs](popart.md#the-ops-of-aigraphcore) describes the others.
+Where values decide a shape, as in `nonzero`, `compress`, `unique` and `nonmaxsuppression`, they
+must follow from constants.
 """
 
 

@@ -22,6 +22,8 @@ REDUCTIONS = "sum mean max min prod sumsquare l1 l2 logsum logsumexp"
 
 BOXES = np.array([[0.5, 1, 4, 5], [-2, 2.2, 7.5, 3]], np.float32)
 BYTES = (X * 200).astype(np.uint8)
+FILTERS = Fixed(BYTES[..., :2] // 8, np.uint8)
+STEPS = [Fixed(0.013, np.float32), Fixed(9, np.uint8)]
 ROW, TRUE = ("FLOAT", [4]), Fixed(True, bool)
 COUNTERS = ("INT64", []), ("BOOL", [])
 TWICE = body(lambda ops: [ops.add(["input/1"] * 2)])
@@ -126,6 +128,12 @@ CASES = [
     ("quantizelinear", [10, 11], [X, Fixed(0.01, np.float32)], []),
     ("dequantizelinear", [10, 11], [BYTES, Fixed(0.01, np.float32)], []),
     ("dynamicquantizelinear", [11], [Fixed(X, np.float32)], []),
+    ("matmulinteger", [10, 11], [BYTES, Fixed(BYTES[0].T, np.uint8)], []),
+    ("qlinearmatmul", [10, 11], [BYTES, *STEPS, Fixed(BYTES[0].T // 8, np.uint8), *STEPS * 2], []),
+    ("convinteger", [10, 11], [BYTES, FILTERS], []),
+    ("qlinearconv", [10, 11], [BYTES, *STEPS, FILTERS, *STEPS * 2], []),
+    ("det", [11], [floats(2, 3, 3)], []),
+    ("maxunpool", range(9, 12), [floats(1, 1, 2), Fixed([[[1, 2]]])], [[2], [], [2]]),
     ("bitshift", [11], [BYTES, Fixed(2, np.uint8)], ["RIGHT"]),
     ("gathernd", [11], [X, Fixed([[1, 2], [0, 0]])], []),
     ("scatternd", [11], [X, Fixed([[1, 2]]), floats(1, 4)], []),
@@ -145,6 +153,7 @@ EACH = pytest.mark.parametrize(
 )
 # These have tests of their own.
 RANDOM = "randomuniform randomuniformlike randomnormal randomnormallike multinomial"
+DATA_DEPENDENT = "nonzero compress unique nonmaxsuppression"
 SEQUENCES = (
     "sequenceempty sequenceconstruct sequenceinsert sequenceerase sequenceat sequencelength "
     "splittosequence concatfromsequence"
@@ -189,8 +198,25 @@ def test_every_method_that_runs_has_a_case():
         tried = " ".join(names for names, versions, *_ in CASES if version in versions)
         # ONNX Runtime does not take the ops that ONNX has withdrawn.
         withdrawn = "scatter upsample" * (version >= 10)
-        others = f"domain version {RANDOM} {SEQUENCES} {withdrawn} loop"
+        others = f"domain version {RANDOM} {SEQUENCES} {DATA_DEPENDENT} {withdrawn} loop"
         assert offered <= set(f"{tried} {others}".split())
+
+
+@pytest.mark.parametrize(
+    ("method", "operands", "arguments"),
+    [
+        ("nonzero", [MASK], []),
+        ("compress", [X, MASK[0]], [2]),
+        ("unique", [X.round()], [1]),
+        ("nonmaxsuppression", [BOXES[None], floats(1, 1, 2), np.array([2])], []),
+    ],
+)
+def test_a_shape_may_depend_on_constants_but_not_on_inputs(method, operands, arguments):
+    builder, _, outputs = build(11, method, [Fixed(x, x.dtype) for x in operands], arguments)
+    (expected,) = onnxruntime.InferenceSession(builder.getModelProto()).run(outputs, {})
+    np.testing.assert_array_equal(run(prepared(builder, outputs), {})[outputs[0]], expected)
+    with pytest.raises(popart.popart_exception, match="a shape depends on the elements"):
+        build(11, method, operands, arguments)
 
 
 def test_sequences():
