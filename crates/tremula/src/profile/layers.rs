@@ -69,7 +69,9 @@ fn layer_name(origin: &str) -> String {
     match kind {
         "" => "unnamed steps".to_owned(),
         "the" if rest.starts_with("update of ") => "the optimizer".to_owned(),
-        "input" | "output" | "anchor" | "graph" | "the" => origin.to_owned(),
+        // What follows a comma is advice for an error.
+        "the" => origin.split_once(", whose ").map_or(origin, |x| x.0).to_owned(),
+        "input" | "output" | "anchor" | "graph" => origin.to_owned(),
         _ => match (rest.strip_prefix("in "), quoted(rest)) {
             // A PyTorch op, as `linear in model.py:12 (encoder.fc)` or `relu in model.py:13`.
             (Some(place), _) => {
@@ -122,6 +124,7 @@ mod tests {
             ("linear in /a (1)/model.py:12 (encoder.fc)", "encoder.fc"),
             ("relu in /a/model.py:13", "/a/model.py:13"),
             (r#"the update of "fc.weight""#, "the optimizer"),
+            ("the loss, whose labels must be from 0 to 9", "the loss"),
             (r#"output "a/b""#, r#"output "a/b""#),
             (r#"Add """#, r#"Add """#),
             (r#"Add "unfinished\"#, r#"Add "unfinished\"#),

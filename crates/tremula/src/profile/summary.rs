@@ -15,6 +15,7 @@ use crate::terminal::{Table, printable};
 const LAYERS: usize = 12;
 const KERNELS: usize = 6;
 const TENSORS: usize = 5;
+const PROSE_WIDTH: usize = 92;
 
 pub(super) fn whole(figures: &Figures) -> String {
     let Figures { title, inputs, .. } = figures;
@@ -183,8 +184,20 @@ fn ipu(estimate: &Result<Estimate, String>) -> String {
     let assumed = estimate.assumptions.iter().map(|(name, value)| format!("{name} {value}"));
     let notes = estimate.accuracy.iter().map(|accuracy| accuracy.label.clone());
     let notes = notes.chain([format!("Assumed: {}.", assumed.collect::<Vec<_>>().join(", "))]);
-    let notes = notes.map(|note| printable(&note) + "\n").collect();
+    let notes = notes.map(|note| wrapped(&printable(&note))).collect();
     section(&heading, [cycles(estimate), tiles(estimate), misfit(estimate), notes])
+}
+
+/// `text` as lines of at most [`PROSE_WIDTH`] bytes, unless a word is longer.
+fn wrapped(text: &str) -> String {
+    let mut lines = Vec::<String>::new();
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.len() + word.len() < PROSE_WIDTH) {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(word.to_owned()),
+        }
+    }
+    lines.join("\n  ") + "\n"
 }
 
 fn cycles(estimate: &Estimate) -> String {

@@ -19,9 +19,14 @@ function ipuTable(onPick) {
   const { tiles, tile_bytes: room } = estimate.machine;
   const scale = Math.max(tiles * room, most(estimate.ipus.map((ipu) => sum(ipu.at_peak.map((part) => part[1])))));
   const tile = (ipu) => ipu.fullest_tile_bytes;
+  const bar = (_, ipu) => {
+    const beyond = el("i", { className: "beyond", title: "more than the IPU has" });
+    beyond.style.left = `${(100 * tiles * room) / scale}%`;
+    return el("div", "gauge", stack(useParts(ipu), scale), scale > tiles * room && beyond);
+  };
   const columns = [
     { title: "IPU", value: (ipu) => estimate.ipus.indexOf(ipu), style: "left" },
-    { title: `Held at the peak, of ${size(tiles * room)}`, value: tile, show: (_, ipu) => stack(useParts(ipu), scale), style: "left wide" },
+    { title: `Held at the peak, of ${size(tiles * room)}`, value: tile, show: bar, style: "left wide" },
     { title: "Always live", value: (ipu) => ipu.always_live_bytes, show: size },
     { title: "Peak", value: (ipu) => ipu.peak_bytes, show: size },
     { title: "Fullest tile", value: tile, show: size },

@@ -57,7 +57,9 @@ function liveChart(memory, choose) {
     pen.beginPath();
     pen.arc(x + 0.5, y(bytes), 3, 0, 2 * Math.PI);
     pen.fill();
-    pen.fillText(`${chosen === memory.peak ? "peak " : ""}${size(bytes)}`, x, y(bytes) - 11);
+    const label = [`${chosen === memory.peak ? "peak " : ""}${size(bytes)}`, x, y(bytes) - 11];
+    Object.assign(pen, { strokeStyle: colour("card"), lineWidth: 4, lineJoin: "round" }).strokeText(...label);
+    pen.fillText(...label);
   });
 
   const placeAt = (event) => fullest[Math.floor(event.offsetX - left)];
@@ -91,6 +93,7 @@ function memorySection() {
   const { memory } = figures;
   const others = ["violet", "rose", "line"];
   const parts = memory.parts.map(([name, value]) => ({ name, value, colour: PART_COLOURS[name] ?? others.shift() }));
+  const notable = parts.filter((part) => part.value > memory.planned_peak / 2000);
   const live = el("div", { id: "live" });
   const list = (place) => {
     const tensors = memory.temporaries.filter(({ start, end }) => start <= place && place < end);
@@ -104,5 +107,5 @@ function memorySection() {
   ];
   const held = el("div", { id: "held" }, el("h3", {}, "Held all along"), tensorTable(memory.held, 5));
   const tensors = el("div", "columns", curve && live, held);
-  return section("memory", "Memory", "planned", [], stack(parts), legend(parts, size), budgetAdvice(memory), curve, tensors);
+  return section("memory", "Memory", "planned", [], stack(parts), legend(notable, size), budgetAdvice(memory), curve, tensors);
 }

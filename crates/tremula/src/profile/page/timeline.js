@@ -165,12 +165,14 @@ function timelineSection() {
       return part.colour;
     });
     parts.push({ name: "idle", colour: "line", value: time.idle_seconds });
+    const between = time.seconds - time.steps.seconds - time.idle_seconds;
+    parts.push({ name: "outside steps", colour: "well", value: between });
     key.replaceChildren(legend(parts, (seconds) => percent(seconds / time.seconds)));
     canvas.redraw();
   });
 
   const extent = timeline.is_cut ? `The first ${duration(timeline.end / 1e9)} of the fastest run` : "The fastest run";
-  const stageNote = timeline.stages.length ? " A stage shows its micro-batches: blue forward, green backward." : "";
+  const stageNote = timeline.stages.length ? " A stage shows its micro-batches, in green if it only goes backward." : "";
   const note = el("p", "note", `${extent}. Drag to zoom, and double-click to zoom out.${stageNote}`);
   const tools = [reset, steps.some((step) => step.pass !== "forward") && colouring];
   const highlight = (test) => {
