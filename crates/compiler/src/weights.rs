@@ -74,41 +74,38 @@ impl Weight {
 
     /// Reads, folds and packs the weight.
     pub fn prepare(&self, context: Context) -> Result<Arc<Buffer>> {
+        // What stays is allocated first, so that the source leaves no hole in the heap below it.
+        let mut data = match self.form {
+            Form::AsIs => return Ok(self.literal.evaluate()?.buffer().clone()),
+            _ => Buffer::zeroed(self.size(context.target))?,
+        };
         let tensor = self.literal.evaluate()?;
-        let arranged = |layout: &Layout| -> Result<Buffer> {
-            let mut data = Buffer::zeroed(layout.count() * tensor.dtype().size())?;
-            let target = (&mut data[..], &Layout::row_major(&layout.shape));
-            copy_strided(context, tensor.dtype(), (tensor.as_bytes(), layout), target);
-            Ok(data)
+        let (source, dtype) = (tensor.as_bytes(), tensor.dtype());
+        let arrange = |layout: &Layout, into: &mut [u8]| {
+            let target = (into, &Layout::row_major(&layout.shape));
+            copy_strided(context, dtype, (source, layout), target);
         };
-        let packed = |source: &[u8], layout: &Layout| -> Result<Buffer> {
-            let mut data = Buffer::zeroed(self.size(context.target))?;
-            pack_matrices(
-                context,
-                bytemuck::cast_slice(source),
-                layout,
-                bytemuck::cast_slice_mut(&mut data),
-            );
-            Ok(data)
+        let pack = |source: &[u8], layout: &Layout, into: &mut [u8]| {
+            let (source, into) = (bytemuck::cast_slice(source), bytemuck::cast_slice_mut(into));
+            pack_matrices(context, source, layout, into);
         };
-        Ok(Arc::new(match &self.form {
-            Form::AsIs => return Ok(tensor.buffer().clone()),
-            Form::Arranged(layout) => arranged(layout)?,
+        match &self.form {
+            Form::AsIs => data.copy_from_slice(source),
+            Form::Arranged(layout) => arrange(layout, &mut data),
             Form::Packed(layout, matrices) => match layout.reshaped(matrices) {
-                Some(matrices) => packed(tensor.as_bytes(), &matrices)?,
-                None => packed(&arranged(layout)?, &Layout::row_major(matrices))?,
+                Some(matrices) => pack(source, &matrices, &mut data),
+                None => {
+                    let mut arranged = Buffer::zeroed(layout.count() * dtype.size())?;
+                    arrange(layout, &mut arranged);
+                    pack(&arranged, &Layout::row_major(matrices), &mut data);
+                }
             },
-            Form::PackedBytes(layout) => {
-                let mut data = Buffer::zeroed(self.size(context.target))?;
-                pack_bytes(context, tensor.as_bytes(), layout, &mut data);
-                data
-            }
+            Form::PackedBytes(layout) => pack_bytes(context, source, layout, &mut data),
             Form::Winograd(layout, size) => {
-                let mut data = Buffer::zeroed(self.size(context.target))?;
-                let filters = (bytemuck::cast_slice(tensor.as_bytes()), layout);
+                let filters = (bytemuck::cast_slice(source), layout);
                 transform_filters(context, *size, filters, bytemuck::cast_slice_mut(&mut data));
-                data
             }
-        }))
+        }
+        Ok(Arc::new(data))
     }
 }

@@ -93,6 +93,23 @@ impl State {
         }
     }
 
+    /// Takes on `variables` in the memory that it has, if they differ from its own in nothing but
+    /// the order of their elements. Returns whether they did. A failure loses no value.
+    pub fn reorder(&mut self, variables: &[Variable]) -> Result<bool> {
+        let key = |x: &Variable| (x.name.clone(), x.ty.clone(), x.shards, x.off_chip);
+        if !self.variables.iter().map(key).eq(variables.iter().map(key)) {
+            return Ok(false);
+        }
+        for (index, new) in variables.iter().enumerate() {
+            let is_moved = new.channels_last != self.variables[index].channels_last;
+            let value = is_moved.then(|| self.read(&new.name)).transpose()?;
+            let old = std::mem::replace(&mut self.variables[index], new.clone());
+            let written = value.map_or(Ok(()), |value| self.write_bytes(index, value.as_bytes()));
+            written.inspect_err(|_| self.variables[index] = old)?;
+        }
+        Ok(true)
+    }
+
     /// A copy of a variable: see [`read_bytes`](Self::read_bytes).
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let index = position(&self.variables, name)?;

@@ -90,6 +90,10 @@ impl Store {
 
     /// Moves every value to the variables of a step that lays them out differently.
     pub fn adopt(&mut self, variables: &[Variable]) -> Result<()> {
+        // A second copy of the state would be the peak of a model with small activations.
+        if self.state.reorder(variables)? {
+            return backups_for(&self.state, self.fails_late).map(|new| self.backups = new);
+        }
         let mut state = State::placed(variables, 0, self.place.0, &self.place.1)?;
         let mut dormant = BTreeMap::new();
         let held = self.state.variables().iter().map(|variable| &variable.name);

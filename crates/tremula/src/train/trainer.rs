@@ -381,6 +381,7 @@ impl Trainer {
         let executable = executable.map_err(|error| self.task.model.locate(error))?;
         if purpose == Purpose::Train {
             self.adopt(&step.variables)?;
+            release_free_heap();
         }
         let output = output.filter(|_| purpose != Purpose::Predict);
         let replicas = self.task.local_replicas(purpose);
@@ -390,8 +391,8 @@ impl Trainer {
     /// Lays the state out as a new step needs it. Plans for the old layout are of no more use.
     fn adopt(&mut self, variables: &[Variable]) -> Result<()> {
         if self.store.state.require_same(variables).is_err() {
-            self.store.adopt(variables)?;
             self.plans = Default::default();
+            self.store.adopt(variables)?;
         }
         let trained = variables.iter().filter(|variable| variable.kind == Kind::Trained);
         self.trainable = trained.map(|variable| variable.name.clone()).collect();
@@ -403,6 +404,15 @@ impl Plan {
     fn mean_loss(&self, outputs: &[Tensor]) -> f64 {
         let sums = outputs.iter().step_by(outputs.len() / self.replicas);
         sums.map(|sum| sum.get(0).to_f64()).sum::<f64>() / (self.split.parts * self.replicas) as f64
+    }
+}
+
+/// Gives back what loading and compiling have freed, before a step fills its arena.
+fn release_free_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 
