@@ -197,6 +197,40 @@ BLOCKS = [
     ),
 ]
 
+
+def experts(tokens, bits=None, block=None, zeros=False, **attributes):
+    """Two of five experts for each token."""
+    operands = [floats(tokens, 32), floats(tokens, 5)]
+    points = []
+    for rows, depth in [(128 if "swiglu_fusion" in attributes else 64, 32), (32, 64)]:
+        grid = [5, rows, *([depth // block] if block else [])]
+        if bits:
+            codes = byte_values("uint8", 5, rows, depth * bits // 8)
+            operands += [Fixed(codes), Fixed(floats(*grid) / 2**bits / 2)]
+            points.append(Fixed(byte_values("uint8", *grid[:-1], -(-grid[-1] * bits // 8))))
+        else:
+            operands.append(Fixed(floats(5, rows, depth) / 6))
+        operands.append(Fixed(floats(5, rows)))
+    if bits:
+        operands += [None, None, None, *points] * zeros
+        attributes |= {"expert_weight_bits": bits} | ({"block_size": block} if block else {})
+    return op("QMoE" if bits else "MoE", *operands, k=2, **attributes)
+
+
+GATED = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+LIMITED = GATED | {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.5}
+
+EXPERTS = [
+    *(experts(4, activation_type=name) for name in ["relu", "gelu", "silu", "identity"]),
+    *(experts(tokens, **kind) for tokens in [1, 4] for kind in [GATED, LIMITED]),
+    # With blocks of eight bits, ONNX Runtime rounds the activations to bytes.
+    *(
+        experts(3, bits, block, zeros, **LIMITED)
+        for (bits, block), zeros in product([(4, None), (4, 16), (8, None)], [False, True])
+    ),
+    experts(1, 4, 16, **GATED),
+]
+
 BYTES, UNIT, ZERO = byte_values("uint8", 2, 3, 8), f32(0.01), np.array(120, "uint8")
 # Without VNNI, ONNX Runtime's sums of pairs of products saturate on weights of eight bits.
 SIGNED = Fixed(byte_values("int8", 8, 24) // 2)
@@ -226,7 +260,7 @@ PRODUCTS = [
 ]
 
 
-@table([*LAYERS, *ENCODERS, *DECODERS, *BLOCKS, *PRODUCTS])
+@table([*LAYERS, *ENCODERS, *DECODERS, *BLOCKS, *EXPERTS, *PRODUCTS])
 def test_op(proto, inputs, oracle):
     check(proto, inputs, oracle)
 
@@ -255,6 +289,24 @@ def test_op_on_bytes(proto, inputs, oracle):
     np.testing.assert_array_equal(
         tremula.Session(proto).run(inputs)["y0"], oracle(proto, inputs)[0]
     )
+
+
+@pytest.mark.parametrize(("size", "steps"), [(3, [5, 1, 2, 1]), (5, [2, 1, 1, 1, 1, 7, 1])])
+def test_a_sliding_cache_drops_what_onnx_runtime_drops(size, steps):
+    settings = {"local_window_size": 3, "sliding_window_cache": 1, "do_rotary": 1}
+    angles, total, cache = [np.cos(floats(20, 8)), np.sin(floats(20, 8))], 0, {}
+    for new in steps:
+        total += new
+        proto, inputs, _ = grouped(new, size, [total], total, *angles, **settings).values
+        inputs |= cache | {"x1": floats(1, new, 32, seed=total)}
+        y, keys, values = tremula.Session(proto).run(inputs).values()
+        expected = onnx_runtime(proto, inputs)
+        # The rows after those that are held are unspecified.
+        held = total - -(-max(total - size, 0) // (size - 2)) * (size - 2)
+        np.testing.assert_allclose(y, expected[0], atol=1e-5)
+        for found, theirs in zip([keys, values], expected[1:], strict=True):
+            np.testing.assert_allclose(found[:, :, :held], theirs[:, :, :held], atol=1e-5)
+        cache = {"x3": keys, "x4": values}
 
 
 def test_causal_attention_to_another_sequence_is_refused():

@@ -42,7 +42,7 @@ const WITHOUT_GRADIENT: &str = "And ArgMax ArgMin Ceil ConstantOfShape Detach Dy
 
 /// Ops whose later inputs are settings or tables, not weights.
 const ONLY_FIRST_INPUT: &str = "CastLike Clip Dropout NegativeLogLikelihoodLoss Pad Resize \
-    RotaryEmbedding SoftmaxCrossEntropyLoss Upsample MatMulNBits MaxRoiPool STFT";
+    RotaryEmbedding SoftmaxCrossEntropyLoss Upsample MatMulBnb4 MatMulNBits MaxRoiPool STFT";
 
 /// Ops that only rearrange or convert their first input.
 const TRANSPARENT: &str = "Cast Identity Reshape Squeeze Transpose Unsqueeze";
@@ -96,10 +96,12 @@ impl Step {
     fn takes_parameter(&self, index: usize, products: &FxHashSet<Slot>) -> bool {
         match self.operator.name() {
             "Einsum" | "FusedGemm" | "FusedMatMul" | "Gemm" | "GroupedMatMul" | "MatMul" => true,
+            "GemmFastGelu" | "TransposeMatMul" => true,
             "CausalConvWithState" | "FusedConv" => matches!(index, 1 | 2),
             "DeformConv" => matches!(index, 1 | 3),
             "Attention" => self.operator.domain() == Domain::Microsoft && matches!(index, 1 | 2),
             "MultiHeadAttention" => index == 3,
+            "MoE" => index >= 2,
             "BiasAdd" | "BiasGelu" | "BiasSplitGelu" | "FastGelu" => index == 1,
             "EmbedLayerNormalization" => (2..=6).contains(&index),
             "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => index >= 2,

@@ -82,6 +82,7 @@ const FAMILIES: &[&[Operator]] = &[
     microsoft::attention::OPERATORS,
     microsoft::blocks::OPERATORS,
     microsoft::decoder::OPERATORS,
+    microsoft::experts::OPERATORS,
     microsoft::layers::OPERATORS,
     microsoft::quantized::OPERATORS,
     norm::OPERATORS,

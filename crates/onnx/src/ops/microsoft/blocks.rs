@@ -36,7 +36,7 @@ const CODEBOOKS: [[f32; 16]; 2] = [
     ],
 ];
 
-fn unpacked(bytes: Expr<'_>, bits: usize) -> Result<Expr<'_>> {
+pub(super) fn unpacked(bytes: Expr<'_>, bits: usize) -> Result<Expr<'_>> {
     ensure!(bytes.dtype() == DType::U8, "packed codes should be uint8, not {}", bytes.ty());
     shape_of_min_rank(bytes, 1)?;
     fields(bytes, [8, bits], 1)

@@ -10,7 +10,8 @@ use crate::ops::conv::causal_conv;
 use crate::ops::indexing::{checked, unwrapped, written_at};
 use crate::ops::linear_attention::linear_attention;
 use crate::ops::util::{
-    aligned_at, dims, iota_along, pad_axis, product, require_float, resized, to_size,
+    aligned_at, dims, iota_along, merged, pad_axis, product, require_float, resized, to_size,
+    unsqueezed,
 };
 use crate::ops::{Operator, Outputs, outputs};
 
@@ -21,7 +22,7 @@ pub(in crate::ops) const OPERATORS: &[Operator] = &[
     // `qk_norm_epsilon` concerns only inputs that are refused.
     several("GroupQueryAttention", 12, group_query_attention).with(
         "causal do_rotary k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads local_window_size \
-         num_heads qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache=0 \
+         num_heads qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache=0|1 \
          smooth_softmax softcap v_quant_type=NONE",
     ),
     several("CausalConvWithState", 4, causal_conv)
@@ -89,11 +90,41 @@ fn projections(node: Node<'_>) -> Result<[Expr<'_>; 3]> {
     Ok([split_heads(q, heads)?, split_heads(k, key_heads)?, split_heads(v, key_heads)?])
 }
 
+/// A cache of fixed size, which drops its oldest tokens a `batch` at a time.
+#[derive(Clone, Copy)]
+struct Window {
+    size: usize,
+    batch: i64,
+}
+
+impl Window {
+    fn of(node: Node<'_>, size: usize) -> Result<Option<Self>> {
+        if !node.flag("sliding_window_cache")? {
+            return Ok(None);
+        }
+        let reach = node.count("local_window_size", None)?;
+        ensure!(reach <= size, "a cache of {size} tokens cannot hold a window of {reach}");
+        if node.has_input(BIAS) {
+            return Err(Error::unsupported("a bias has no defined place in a sliding cache"));
+        }
+        Ok(Some(Self { size, batch: (size - reach + 1) as i64 }))
+    }
+
+    /// How many of the first `count` tokens it has dropped.
+    fn evicted(self, count: Expr<'_>) -> Result<Expr<'_>> {
+        let excess = (count - self.size as i64)?.max(0)?;
+        ((excess + (self.batch - 1))? / self.batch)? * self.batch
+    }
+}
+
 /// Where the tokens of each sequence lie in its cache. Sequences are padded on the right.
 struct Cache<'p> {
     node: Node<'p>,
-    /// The positions that the present cache has room for.
+    /// The positions that there is room for, with the new tokens.
     capacity: usize,
+    window: Option<Window>,
+    /// How many tokens the window has dropped. The counts below leave them out.
+    evicted: Expr<'p>,
     /// Whether the new tokens are the first, whatever the past holds.
     is_prompt: bool,
     /// How many tokens came before the new ones, as `[batch, 1, 1, 1]`.
@@ -107,14 +138,15 @@ impl<'p> Cache<'p> {
         let total = to_size(node.known_scalar(TOTAL_LENGTH)?.to_i64())?;
         ensure!(new <= total, "the total length {total} is less than the {new} new tokens");
         let held = node.optional(PAST_KEYS)?.map(dims::<4>).transpose()?.map_or(0, |dims| dims[2]);
-        let (capacity, is_prompt) = (total.max(held), total == new);
+        let (window, is_prompt) = (Window::of(node, held)?, total == new);
+        let capacity = if window.is_some() { held + new } else { total.max(held) };
+        let below = |x, bound| checked(unwrapped(x, bound)?, bound);
         let last = node.input(LAST_POSITIONS)?.reshape(&[batch, 1, 1, 1])?;
-        let counts = (checked(unwrapped(last, capacity)?, capacity)? + 1)?;
-        let earlier = match is_prompt {
-            true => counts.zeros_like()?,
-            false => checked(unwrapped((counts - new as i64)?, held + 1)?, held + 1)?,
-        };
-        Ok(Self { node, capacity, is_prompt, earlier, counts })
+        let counts = (below(last, total.max(held))? + 1)?;
+        let earlier = if is_prompt { counts.zeros_like()? } else { (counts - new as i64)? };
+        let evicted = window.map_or_else(|| counts.zeros_like(), |x| x.evicted(earlier))?;
+        let (earlier, counts) = (below((earlier - evicted)?, held + 1)?, (counts - evicted)?);
+        Ok(Self { node, capacity, window, evicted, is_prompt, earlier, counts })
     }
 
     /// The position of each of `new` tokens, as `[batch, 1, new, 1]`.
@@ -134,6 +166,18 @@ impl<'p> Cache<'p> {
         let kept = past.where_else(iota_along(builder, held, 2, 4)?.less(self.earlier)?, 0)?;
         let places = self.positions(length)?.reshape(&[batch, 1, length])?;
         written_at(resized(kept, 2, self.capacity)?, 2, places, new)
+    }
+
+    /// What is kept of an [`extended`](Self::extended) cache for the next run.
+    fn present(&self, extended: Expr<'p>) -> Result<Expr<'p>> {
+        let Some(window) = self.window else { return Ok(extended) };
+        let ([batch, heads, _, _], builder) = (dims(extended)?, self.node.builder());
+        let first = (window.evicted((self.counts + self.evicted)?)? - self.evicted)?;
+        let places = (first.reshape(&[batch, 1, 1])? + builder.iota(window.size))?;
+        let lanes = builder.iota(batch * heads)?.reshape(&[batch, heads, 1])?;
+        let rows = ((lanes * self.capacity as i64)? + places.min(self.capacity as i64 - 1))?;
+        let is_held = unsqueezed(places, 3)?.less(self.counts)?;
+        merged(extended, 0, 2)?.gather(0, rows)?.where_else(is_held, 0)
     }
 
     /// Which keys each of `new` queries sees.
@@ -158,7 +202,7 @@ fn group_query_attention(node: Node<'_>) -> Result<Outputs> {
     let ([batch, _, new, _], dtype) = (dims(q)?, q.dtype());
     let cache = Cache::new(node, batch, new)?;
     if node.flag("do_rotary")? {
-        let counted = || cache.positions(new)?.reshape(&[batch, new]);
+        let counted = || (cache.positions(new)? + cache.evicted)?.reshape(&[batch, new]);
         let angles = angles(node, COSINES, node.optional(POSITIONS)?.map_or_else(counted, Ok)?)?;
         let is_interleaved = node.flag("rotary_interleaved")?;
         let turn = |x| rotated(Expr::widen(x)?, angles, is_interleaved)?.cast(dtype);
@@ -187,7 +231,7 @@ fn group_query_attention(node: Node<'_>) -> Result<Outputs> {
         cap if cap > 0.0 => problem.step_by_step(cap, dtype.computed_as())?.0,
         _ => problem.fused(node.int_or("local_window_size", -1)? > 0)?,
     };
-    outputs([joined_heads(y)?, k, v])
+    outputs([joined_heads(y)?, cache.present(k)?, cache.present(v)?])
 }
 
 /// The score that each head of `q` adds to the denominator of its softmax, if there is one.

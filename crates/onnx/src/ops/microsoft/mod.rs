@@ -3,6 +3,7 @@
 pub(super) mod attention;
 pub(super) mod blocks;
 pub(super) mod decoder;
+pub(super) mod experts;
 pub(super) mod layers;
 pub(super) mod quantized;
 
