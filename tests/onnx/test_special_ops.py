@@ -128,6 +128,7 @@ EARLY = [
     case("Split", 1, X, Fixed(f32([3])), axis=1, expect=X),
     case("GlobalLpPool", 1, f32([[[1, 4]]]), p=0.5, expect=f32([[[9]]])),
     case("Upsample", 1, IMAGE, height_scale=2.0, width_scale=1.0, expect=IMAGE.repeat(2, 2)),
+    case("Cast", 1, X, to="DOUBLE", expect=X.astype("float64")),
     case("Dropout", 1, X, is_test=1, expect=X),
 ]
 

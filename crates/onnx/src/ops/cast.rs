@@ -6,7 +6,7 @@ use super::{Operator, op};
 use crate::node::{Node, required};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Cast", 6, 1, |node| converted(node, node.input(0)?, required(node.dtype("to")?, "to")?))
+    op("Cast", 1, 1, |node| converted(node, node.input(0)?, required(node.dtype("to")?, "to")?))
         .with("to:type saturate round_mode=up|down|nearest"),
     op("CastLike", 15, 2, |node| converted(node, node.input(0)?, node.input_type(1)?.dtype))
         .with("saturate round_mode=up|down|nearest"),
@@ -24,8 +24,7 @@ pub(super) fn converted<'p>(node: Node<'p>, x: Expr<'p>, to: DType) -> Result<Ex
         return x.cast(to);
     }
     if holds_integers(to) {
-        // Tiny types are reached through float32, which would round a large integer.
-        return if x.dtype().is_int() { x.cast(DType::U8)?.cast(to) } else { x.cast(to) };
+        return tiny_integers(x, to);
     }
     let (x, saturates) = (x.cast(DType::F32)?, node.int_or("saturate", 1)? != 0);
     if to == DType::F8E8M0 {
@@ -33,6 +32,17 @@ pub(super) fn converted<'p>(node: Node<'p>, x: Expr<'p>, to: DType) -> Result<Ex
     }
     let (least, greatest) = tiny::finite_range(to);
     if saturates { x.max(least)?.min(greatest)?.cast(to) } else { x.cast(to) }
+}
+
+/// Integers wrap. A float beyond the range has no defined result, and is zero as in ONNX's reference.
+fn tiny_integers(x: Expr<'_>, to: DType) -> Result<Expr<'_>> {
+    if holds_integers(x.dtype()) || x.dtype() == DType::Bool {
+        // Tiny types are reached through float32, which would round a large integer.
+        return if x.dtype().is_int() { x.cast(DType::U8)?.cast(to) } else { x.cast(to) };
+    }
+    let (x, (least, greatest)) = (x.cast(DType::F32)?, tiny::finite_range(to));
+    let fits = x.greater(least - 1.0)?.binary(Binary::And, x.less(greatest + 1.0))?;
+    x.where_else(fits, 0)?.cast(to)
 }
 
 /// Float32 rounded to a power of two, by letting its mantissa carry into its exponent.

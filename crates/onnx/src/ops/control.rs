@@ -9,7 +9,7 @@ use crate::frame::{Knowledge, Value};
 use crate::node::Node;
 
 pub(super) const OPERATORS: &[Operator] =
-    &[general("If", 6, 1, conditional).with("then_branch else_branch")];
+    &[general("If", 1, 1, conditional).with("then_branch else_branch")];
 
 fn conditional(node: Node<'_>) -> Result<Outputs> {
     let branches = [node.graph("then_branch")?, node.graph("else_branch")?];

@@ -13,7 +13,7 @@ use crate::frame::{Knowledge, Value, examine};
 use crate::node::{Node, resolve_axis};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    general("Loop", 6, VARIADIC, repeat).with("body"),
+    general("Loop", 1, VARIADIC, repeat).with("body"),
     general("Scan", 8, VARIADIC, scan).with(
         "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes \
          scan_output_directions",
