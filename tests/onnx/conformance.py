@@ -9,6 +9,7 @@ from functools import cache
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import tremula
 from popart import _native
@@ -16,11 +17,15 @@ from tremula import onnx_backend
 
 # Their expected outputs are NumPy's draws, which the specification does not ask for.
 FIXED_DRAWS = re.compile(r"test_(bernoulli|random|multinomial|training_dropout(?!_zero_ratio))")
+# Where the exact result is zero, these expect 1.9e-7: the rounding of NumPy's FFT in float32.
+INEXACT = re.compile(r"test_dft_inverse(_opset19)?")
 
 
 @dataclass
 class Outcomes:
     passed: list = field(default_factory=list)
+    # Those that differ from what they expect, and agree with the same transform in float64.
+    more_exact: list = field(default_factory=list)
     wrong: list = field(default_factory=list)
     # The reasons, by the name of the test.
     refused: dict = field(default_factory=dict)
@@ -31,10 +36,19 @@ def plain(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def check(case):
+def in_float64(model, inputs):
+    """The results of ONNX's reference on wider inputs, rounded once."""
+    wide = [x.astype("float64") if x.dtype == "float32" else x for x in inputs]
+    named = dict(zip((x.name for x in model.graph.input), wide, strict=True))
+    return [y.astype("float32") for y in ReferenceEvaluator(model).run(None, named)]
+
+
+def check(case, exact=False):
     """Compares as ONNX's own runner does, which would not notice a sequence that is too short."""
     prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
+        if exact:
+            outputs = in_float64(case.model, inputs)
         for found, expected in zip(prepared.run(inputs), map(plain, outputs), strict=True):
             assert isinstance(found, list) == isinstance(expected, list)
             pair = (expected, found) if isinstance(found, list) else ([expected], [found])
@@ -57,8 +71,9 @@ def outcomes():
             found.drawn.append(case.name)
             continue
         try:
-            check(case)
-            found.passed.append(case.name)
+            exact = bool(INEXACT.fullmatch(case.name))
+            check(case, exact)
+            (found.more_exact if exact else found.passed).append(case.name)
         except AssertionError:
             found.wrong.append(case.name)
         except tremula.Error as error:
@@ -80,7 +95,7 @@ def page():
     found = outcomes()
     counts = Counter(", ".join(reasons) for reasons in found.refused.values())
     refusals = "\n".join(f"| {reason} | {count} |" for reason, count in sorted(counts.items()))
-    total = len(found.passed) + len(found.wrong) + len(found.refused)
+    total = sum(map(len, [found.passed, found.more_exact, found.wrong, found.refused]))
     return f"""\
 # ONNX ops
 
@@ -102,8 +117,13 @@ These are the other ops of onnx {onnx.__version__}.
 
 `make test` runs the node tests of that package through `tremula.onnx_backend`, at their own
 tolerances, leaving out {len(found.drawn)} that fix a random draw. Of the other {total:,}, \
-{len(found.passed):,} pass,
-{len(found.wrong)} give a wrong value, and {len(found.refused)} are refused:
+{len(found.passed):,} pass and
+{len(found.wrong)} give a wrong value.
+
+{len(found.more_exact)} tests of the inverse DFT expect a float32 rounding error where
+the exact result is zero. Tremula gives zero, and is compared there with ONNX's reference in float64.
+
+{len(found.refused)} are refused:
 
 | For | Tests |
 |---|---|
