@@ -26,6 +26,7 @@ pub enum Interface {
 pub(super) enum Change {
     LowerProportion,
     Recompute,
+    RecomputeStages,
     HalfPrecision,
     HalfPartials,
     ShardState,
@@ -33,6 +34,7 @@ pub(super) enum Change {
     OffChipActivations,
     CopyJustInTime,
     CodeOnDemand,
+    SmallerMicroBatch,
     SmallerBatch,
     /// To this many.
     MoreIpus(usize),
@@ -44,7 +46,7 @@ impl Change {
             Self::LowerProportion => {
                 *settings = std::mem::take(settings).with_proportions_up_to(LOW_PROPORTION);
             }
-            Self::Recompute if settings.pipelined => options.recomputation = Recomputation::Stages,
+            Self::RecomputeStages => options.recomputation = Recomputation::Stages,
             Self::Recompute => options.recomputation = Recomputation::Automatic,
             Self::HalfPrecision => settings.what_if.half_precision = true,
             Self::HalfPartials => settings.half_partials = true.into(),
@@ -55,7 +57,7 @@ impl Change {
             }
             Self::CopyJustInTime => settings.copies_just_in_time = true,
             Self::CodeOnDemand => settings.what_if.code_on_demand = true,
-            Self::SmallerBatch => *has_smaller_batch = true,
+            Self::SmallerMicroBatch | Self::SmallerBatch => *has_smaller_batch = true,
             Self::MoreIpus(ipus) => {
                 (settings.ipus, options.pipelining) = (Some(ipus), Pipelining::Automatic(ipus));
                 settings.stage_ipus.clear();
@@ -71,6 +73,7 @@ impl Change {
             }
             Self::MoreIpus(ipus) => return format!("split the model evenly over {ipus} IPUs"),
             Self::Recompute => "recompute activations",
+            Self::RecomputeStages => "recompute each stage",
             Self::HalfPrecision => "use float16 for weights and activations",
             Self::HalfPartials => "use half partials",
             Self::ShardState => "shard the optimizer's state over the replicas",
@@ -78,7 +81,8 @@ impl Change {
             Self::OffChipActivations => "keep activations off chip",
             Self::CopyJustInTime => "copy the inputs of subgraphs just in time",
             Self::CodeOnDemand => "load the code of called graphs on demand",
-            Self::SmallerBatch => "halve the micro-batch",
+            Self::SmallerMicroBatch => "halve the micro-batch",
+            Self::SmallerBatch => "halve the batch",
         }
         .to_owned()
     }
@@ -89,16 +93,23 @@ impl Change {
         let options = match self {
             Self::LowerProportion => [
                 "memory_proportion",
-                "matmulOptions and convolutionOptions: availableMemoryProportion",
+                "availableMemoryProportion",
                 "available_memory_proportion",
                 "setAvailableMemoryProportion",
-                "matmuls and convolutions.poplar_options: availableMemoryProportion",
+                "availableMemoryProportion",
             ],
             Self::Recompute => [
-                "recompute",
-                "autoRecomputation",
+                "recompute=\"auto\"",
+                "autoRecomputation=Standard",
                 "",
-                "_Popart.set(\"autoRecomputation\", ...)",
+                "_Popart.set(\"autoRecomputation\", 1)",
+                "allow_recompute",
+            ],
+            Self::RecomputeStages => [
+                "recompute=\"stages\"",
+                "autoRecomputation=Pipeline",
+                "",
+                "_Popart.set(\"autoRecomputation\", 3)",
                 "allow_recompute",
             ],
             Self::HalfPrecision => [
@@ -110,27 +121,27 @@ impl Change {
             ],
             Self::HalfPartials => [
                 "half_partials",
-                "partialsTypeMatMuls and convolutionOptions: partialsType",
+                "partialsTypeMatMuls, partialsType",
                 "partialsTypeMatMuls",
                 "Precision.setPartialsType",
-                "matmuls and convolutions.poplar_options: partialsType",
+                "partialsType",
             ],
             Self::ShardState => [
                 "shard_optimizer",
                 "optimizerStateTensorLocationSettings",
                 "",
                 "TensorLocations.setOptimizerLocation",
-                "",
+                "replicated_optimizer_state_sharding",
             ],
             Self::OffChipState => [
-                "offload=\"optimizer\"",
+                "offload=[\"optimizer\"]",
                 "optimizerStateTensorLocationSettings",
                 "",
                 "TensorLocations.setOptimizerLocation",
                 "offload_weight_update_variables",
             ],
             Self::OffChipActivations => [
-                "offload=\"activations\"",
+                "offload=[\"activations\"]",
                 "activationTensorLocationSettings",
                 "",
                 "TensorLocations.setActivationLocation",
@@ -141,10 +152,15 @@ impl Change {
                 ["", option, option, "_Popart.set(\"subgraphCopyingStrategy\", 1)", ""]
             }
             Self::CodeOnDemand => ["", "", "ops.remote_code_load", "", ""],
-            Self::SmallerBatch => ["accumulation", "", "", "", ""],
-            Self::MoreIpus(_) => {
-                ["ipus", "virtualGraphMode", "popxl.ipu", "BeginBlock", "PipelineStage"]
-            }
+            Self::SmallerMicroBatch => ["accumulation", "", "", "", ""],
+            Self::SmallerBatch => ["the batch size", "", "", "", ""],
+            Self::MoreIpus(_) => [
+                "ipus or pipeline_stages",
+                "virtualGraphMode",
+                "popxl.ipu",
+                "BeginBlock",
+                "PipelineStage",
+            ],
         };
         Some(options[interface as usize]).filter(|option| !option.is_empty())
     }

@@ -3,17 +3,17 @@
 //! An estimate starts from the program as it was imported, so it needs no plan and no run.
 
 mod changes;
+pub(crate) mod host;
 mod remedies;
+mod session;
 
-use tremula_compiler::{
-    Options, Pipelining, Recomputation, convert_precision, optimise_for_accelerator,
-};
+use tremula_compiler::{Options, Pipelining, Recomputation, optimise_for_accelerator};
 use tremula_ipu::{Estimate, ForProducts, Settings};
 use tremula_ir::{GraphId, Node, NodeId, Op, Phase, Program, Result, Tags};
-use tremula_onnx::{Given, Model};
 use tremula_train::Variable;
 
 pub use self::changes::Interface;
+pub(crate) use self::session::of_model;
 use crate::panics::catch_panic;
 
 /// Makes the same program for micro-batches of half the size, or less.
@@ -33,18 +33,6 @@ struct Choices {
     options: Options,
     settings: Settings,
     has_smaller_batch: bool,
-}
-
-/// The estimate for a model's inference on inputs like `given`.
-pub(crate) fn of_model(
-    model: &Model,
-    given: &[Given],
-    options: &crate::Options,
-    settings: &Settings,
-) -> Result<Estimate> {
-    let program =
-        catch_panic(|| convert_precision(model.specialise(given)?.program, options.precision))?;
-    Subject::new(program, &options.for_compiler(), settings).estimate(None)
 }
 
 impl Subject {

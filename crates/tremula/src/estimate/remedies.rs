@@ -1,7 +1,8 @@
 //! Plans a program that does not fit again, with each change that might help.
 
+use tremula_compiler::Pipelining;
 use tremula_ipu::{Estimate, Remedy};
-use tremula_ir::Phase;
+use tremula_ir::{DType, Graph, Node, Op, Phase, Program};
 
 use super::Planner;
 use super::changes::Change;
@@ -30,22 +31,34 @@ pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
 fn candidates(planner: &Planner, before: &Estimate) -> Vec<Change> {
     let subject = planner.subject;
     let trains = subject.has_node(|node| node.origin.tags().phase == Phase::Backward);
+    let has_pipeline = subject.choices.options.pipelining != Pipelining::Off;
     let more_ipus = 2 * before.ipus.len();
     let all = [
         (Change::LowerProportion, true),
-        (Change::HalfPrecision, true),
+        (Change::HalfPrecision, has_wide_products(&subject.program)),
         (Change::HalfPartials, true),
         (Change::CopyJustInTime, true),
         (Change::CodeOnDemand, true),
-        (Change::Recompute, trains),
+        (Change::Recompute, trains && !has_pipeline),
+        (Change::RecomputeStages, trains && has_pipeline),
         (Change::ShardState, trains && before.replicas > 1),
         (Change::OffChipState, trains),
-        (Change::OffChipActivations, trains && !subject.choices.settings.pipelined),
-        (Change::SmallerBatch, planner.smaller.is_some()),
+        (Change::OffChipActivations, trains && !has_pipeline),
+        (Change::SmallerMicroBatch, trains && planner.smaller.is_some()),
+        (Change::SmallerBatch, !trains && planner.smaller.is_some()),
         (Change::MoreIpus(more_ipus), more_ipus <= MOST_IPUS),
     ];
     let is_offered = |change: &Change| change.option_in(subject.interface).is_some();
     all.into_iter().filter(|&(_, applies)| applies).map(|x| x.0).filter(is_offered).collect()
+}
+
+/// A float16 model has float32 sums and statistics too, which it would keep.
+fn has_wide_products(program: &Program) -> bool {
+    let is_wide = |graph: &Graph, node: &Node| {
+        matches!(node.op, Op::MatMul(_) | Op::Conv(_))
+            && matches!(graph.ty(node.operands[0]).dtype, DType::F32 | DType::F64)
+    };
+    program.graphs.iter().any(|graph| graph.nodes().iter().any(|node| is_wide(graph, node)))
 }
 
 /// Adds `changes` to the first of them, one at a time and if they help, until the program fits.

@@ -33,7 +33,7 @@ pub use self::layers::LayerProfile;
 use self::machine::Machine;
 #[cfg(feature = "cli")]
 pub(crate) use self::machine::peak_flop_rate;
-pub(crate) use self::memory::{Footprint, Memory};
+pub(crate) use self::memory::{Footprint, HostRemedy, Memory, largest_temporaries};
 pub use self::options::ProfileOptions;
 pub(crate) use self::recorder::Recorder;
 use self::steps::Steps;

@@ -34,7 +34,7 @@ impl Session {
         let ipu = self.ipu_estimate(&given, &settings);
         let (types, context) = (given.iter().map(|x| (x.name, x.ty)), self.engine.context());
         let mut figures = Figures::new("inference", types, &recorder, context, ipu);
-        figures.memory.compare_with(options, |_| Ok(Vec::new()));
+        figures.memory.compare_with(options, |excess| self.host_remedies(&given, excess));
         figures.into_profile()
     }
 

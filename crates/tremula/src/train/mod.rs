@@ -16,6 +16,7 @@ mod placement;
 mod preview;
 mod profile;
 mod program;
+mod remedies;
 mod rules;
 mod schedule;
 mod selection;

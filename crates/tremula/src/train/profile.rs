@@ -65,7 +65,7 @@ impl Trainer {
         let mut figures =
             Figures::new("a training step", inputs, recorder, self.engine.context(), ipu);
         figures.memory.add_part("copies to undo a failed step", self.store.backup_bytes());
-        figures.memory.compare_with(options, |_| Ok(Vec::new()));
+        figures.memory.compare_with(options, |excess| self.host_remedies(batch, excess));
         figures.into_profile()
     }
 }

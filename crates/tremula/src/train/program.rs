@@ -12,6 +12,7 @@ use super::Loss;
 use super::batch::{Batch, Split};
 use super::selection::Selection;
 use super::team::Team;
+use crate::scaling::Scaling;
 use crate::{Offload, Options};
 
 /// The output of a forward graph that holds the loss.
@@ -271,15 +272,27 @@ impl Task {
     pub fn step(
         &self,
         purpose: Purpose,
-        mut forward: Forward,
+        forward: Forward,
         parts: usize,
         optimizer: &train::Optimizer,
         variables: &[Variable],
     ) -> Result<Step> {
-        let schedule = self.schedule(purpose, parts);
-        if purpose != Purpose::Train {
-            return train::evaluation_step(forward, Some(variables), &schedule);
+        match purpose {
+            Purpose::Train => self.training_step(forward, parts, optimizer, &self.options.scaling),
+            _ => train::evaluation_step(forward, Some(variables), &self.schedule(purpose, parts)),
         }
+    }
+
+    /// The step that trains, with the optimizer's state sharded as `scaling` says.
+    pub fn training_step(
+        &self,
+        mut forward: Forward,
+        parts: usize,
+        optimizer: &train::Optimizer,
+        scaling: &Scaling,
+    ) -> Result<Step> {
+        let replication = self.team.replication(scaling);
+        let schedule = train::Schedule { replication, ..self.schedule(Purpose::Train, parts) };
         forward.initial.clone_from(&self.initial);
         train::training_step(forward, LOSS, optimizer, &schedule)
     }

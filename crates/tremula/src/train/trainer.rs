@@ -378,7 +378,10 @@ impl Trainer {
         let options = self.task.for_compiler(purpose);
         let digest = (self.processes() > 1).then(|| Digest::of(&step.program));
         let executable = self.engine.compile_alone(step.program, &options, &[], &|_| {});
-        let executable = executable.map_err(|error| self.task.model.locate(error))?;
+        let executable = executable.map_err(|error| match self.task.model.locate(error) {
+            error if purpose == Purpose::Train => self.advise_on_budget(error, batch),
+            error => error,
+        })?;
         if purpose == Purpose::Train {
             self.adopt(&step.variables)?;
             release_free_heap();

@@ -15,6 +15,7 @@ use super::recorder::Recorded;
 use super::steps::Steps;
 use super::{ProfileOptions, Recorder};
 
+/// A change that lowers the host's memory, as planning again with it has shown.
 #[derive(Serialize)]
 pub(crate) struct HostRemedy {
     pub change: String,
@@ -149,14 +150,15 @@ impl Memory {
         self.planned_peak += bytes;
     }
 
-    /// Sets the peak against the budget of `options`, and asks for `remedies` if it is over.
+    /// Sets the peak against the budget of `options`, and asks for `remedies` for any excess.
     pub fn compare_with(
         &mut self,
         options: &ProfileOptions,
         remedies: impl FnOnce(usize) -> Result<Vec<HostRemedy>>,
     ) {
         self.budget = options.host_memory.map(|bytes| {
-            let found = if self.planned_peak > bytes { remedies(bytes) } else { Ok(Vec::new()) };
+            let excess = self.planned_peak.saturating_sub(bytes);
+            let found = if excess > 0 { remedies(excess) } else { Ok(Vec::new()) };
             Budget { bytes, remedies: found.map_err(|error| error.to_string()) }
         });
     }
@@ -168,6 +170,18 @@ impl Memory {
         blocks.sort_by_key(|block| Reverse(block.bytes));
         blocks
     }
+}
+
+/// The names and the sizes of the temporaries at the peak of one replica, the largest first.
+pub(crate) fn largest_temporaries(plan: &Plan) -> Vec<(String, usize)> {
+    let mut schedule = Schedule::default();
+    schedule.add(plan, 1, &|_, _| None);
+    let live = schedule.live_bytes();
+    let peak = (0..live.len()).rev().max_by_key(|&at| live[at]).unwrap_or(0);
+    let at_peak = schedule.lifetimes.into_iter().filter(|x| (x.start..x.end).contains(&peak));
+    let mut found: Vec<_> = at_peak.map(|x| (x.block.name, x.block.bytes)).collect();
+    found.sort_by_key(|(_, bytes)| Reverse(*bytes));
+    found
 }
 
 /// A plan's variables, and the `wanted` of its constants. Those have no name but their reader's.
