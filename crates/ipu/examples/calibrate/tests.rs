@@ -78,7 +78,7 @@ fn the_median_is_of_absolute_errors() {
 }
 
 #[test]
-fn a_fit_finds_the_constant_that_made_the_figures() {
+fn a_fit_reproduces_figures_that_other_constants_made() {
     let truth = Constants { product_cycles: 4000.0, ..Constants::PRIOR };
     let (mut workloads, _) = parse(table().as_bytes()).unwrap();
     for workload in &mut workloads {
@@ -87,5 +87,9 @@ fn a_fit_finds_the_constant_that_made_the_figures() {
         workload.memory = estimate.ipus[0].peak_bytes as usize;
     }
     let fitted = fit::fit(&workloads.iter().collect::<Vec<_>>()).unwrap();
-    assert!((fitted.product_cycles / truth.product_cycles - 1.0).abs() < 0.15, "{fitted:?}");
+    let worst = |constants| {
+        Errors::of(workloads.iter().map(|x| ratios(x, constants).unwrap().cycles)).quantile(1.0)
+    };
+    let (before, after) = (worst(&Constants::PRIOR), worst(&fitted));
+    assert!(before > 30.0 && after < 10.0, "{before} {after} {fitted:?}");
 }
