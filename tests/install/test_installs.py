@@ -1,6 +1,7 @@
 """Each way to install the last commit gives a product that trains and runs a model.
 
-`make test-install` runs these. They need the package registries, and make two release builds.
+`make test-install` runs these. They need the package registries. The three routes of pip share one
+release build. Cargo's two cannot share it, and so are built without optimisation.
 """
 
 import os
@@ -130,14 +131,21 @@ def test_the_source_distribution_installs(clone):
     check_pip_install(archive)
 
 
+@pytest.fixture
+def _unoptimised(monkeypatch):
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+
+
+@pytest.mark.usefixtures("_unoptimised")
 def test_cargo_installs_from_git(clone):
     call("cargo", "install", "--git", clone.as_uri(), "--root", "installed")
     check_command(Path("installed/bin/tremula").absolute())
 
 
+@pytest.mark.usefixtures("_unoptimised")
 def test_another_crate_depends_on_it(clone):
     call("cargo", "new", "--vcs=none", "user")
-    call("cargo", "add", "tremula", "--no-default-features", "--git", clone.as_uri(), cwd="user")
+    call("cargo", "add", "tremula", "--git", clone.as_uri(), cwd="user")
     Path("user/src/main.rs").write_text(IN_RUST)
     call("cargo", "run", "--release", "--manifest-path", "user/Cargo.toml")
     assert_learned()
