@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
+import pytest
 import safetensors.numpy
 from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
@@ -81,6 +83,21 @@ def node_models() -> Iterator[onnx.ModelProto]:
         yield model
 
 
+def tested_models() -> list[onnx.ModelProto]:
+    """The first model that each test of the importer opens. The test then goes no further."""
+    models = []
+
+    def note(model: Any, *_: Any, **__: Any) -> None:
+        if isinstance(model, onnx.ModelProto):
+            models.append(model)
+        pytest.skip()
+
+    with mock.patch.object(tremula, "Session", note):
+        options = ["-qq", "--tb=no", "-rN", "--ignore-glob=*node_cases*", "--ignore-glob=*backend*"]
+        pytest.main([*options, "-p", "no:cacheprovider", str(TESTS / "onnx")])
+    return models
+
+
 def linear() -> onnx.ModelProto:
     return onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 21]>
@@ -101,7 +118,7 @@ def onnx_files() -> Iterator[bytes]:
         <domain: "own", opset_import: ["": 21]>
         once <alpha> (a) => (b) { b = LeakyRelu <alpha: float = @alpha> (a) }
     """)
-    for model in [external, functions, *node_models()]:
+    for model in [external, functions, *node_models(), *tested_models()]:
         yield model.SerializeToString()
     yield (TESTS / "data" / "executable-v1.popef").read_bytes()
 

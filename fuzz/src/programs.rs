@@ -36,8 +36,13 @@ pub fn onnx(data: &[u8]) -> Result<()> {
     if let Some(large) = model.specialise(&given).ok().filter(|x| !is_small(&x.program)) {
         return compile_and_run(large.program);
     }
-    let inputs = types.into_iter().map(|(name, ty)| Ok((name, sample(&ty)?)));
-    let inputs: tremula::Tensors = inputs.collect::<Result<_>>()?;
+    let mut inputs = tremula::Tensors::new();
+    for (name, ty) in types {
+        let is_sequence = model.inputs().iter().any(|x| x.name == name && x.is_sequence);
+        for suffix in if is_sequence { &["[0]", "[1]"][..] } else { &[""] } {
+            inputs.insert(format!("{name}{suffix}"), sample(&ty)?);
+        }
+    }
     SessionOptions::new().threads(1).open(&path)?.run(&inputs).map(drop)
 }
 
