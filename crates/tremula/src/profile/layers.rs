@@ -64,14 +64,12 @@ pub(super) fn group(steps: &mut [StepRow], estimate: Option<&Estimate>) -> Vec<L
 
 /// The layer of the place that `origin` describes.
 fn layer_name(origin: &str) -> String {
-    let origin = origin.trim_start_matches("the gradient of ");
+    let origin = without_advice(origin).trim_start_matches("the gradient of ");
     let (kind, rest) = origin.split_once(' ').unwrap_or((origin, ""));
     match kind {
         "" => "unnamed steps".to_owned(),
         "the" if rest.starts_with("update of ") => "the optimizer".to_owned(),
-        // What follows a comma is advice for an error.
-        "the" => origin.split_once(", whose ").map_or(origin, |x| x.0).to_owned(),
-        "input" | "output" | "anchor" | "graph" => origin.to_owned(),
+        "input" | "output" | "anchor" | "graph" | "the" => origin.to_owned(),
         _ => match (rest.strip_prefix("in "), quoted(rest)) {
             // A PyTorch op, as `linear in model.py:12 (encoder.fc)` or `relu in model.py:13`.
             (Some(place), _) => {
@@ -84,6 +82,11 @@ fn layer_name(origin: &str) -> String {
             _ => origin.to_owned(),
         },
     }
+}
+
+/// The origin of a loss also says what its labels must be, for the sake of errors.
+pub(super) fn without_advice(origin: &str) -> &str {
+    origin.split_once(", whose labels ").map_or(origin, |x| x.0)
 }
 
 /// A node's name without its last part, unless nothing else is there.

@@ -4,6 +4,7 @@ use serde::Serialize;
 use tremula_base::{Phase, Tags, Type};
 use tremula_runtime::Step;
 
+use super::layers::without_advice;
 use super::{Cost, Recorder, kernel_name};
 
 /// A row for each step that does work of its own.
@@ -98,7 +99,7 @@ impl StepRow {
         Some(Self {
             kernel: kernel_name(step)?,
             ops: step.summary(),
-            origin: origin.and_then(|x| x.description()).unwrap_or_default().to_owned(),
+            origin: origin.and_then(|x| x.description()).map_or("", without_advice).to_owned(),
             result: result.unwrap_or_default(),
             pass: Pass::of(step, origin.map(|x| x.tags()).unwrap_or_default()),
             layer: 0,

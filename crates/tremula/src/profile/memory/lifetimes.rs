@@ -6,6 +6,7 @@ use tremula_kernels::Kernel;
 use tremula_runtime::{Action, Operand, Pipeline, Place, Plan, Step, Temporary};
 
 use super::{Block, Lifetime};
+use crate::profile::layers::without_advice;
 
 /// Nested calls can multiply a schedule without end. Past this length, a call is one place.
 const MAX_OPENED: usize = 200_000;
@@ -174,7 +175,7 @@ fn frames(step: &Step) -> Vec<usize> {
 /// The place in the model of the step's last op, whose result the step's is.
 fn maker(step: &Step) -> String {
     let origin = step.parts.iter().rev().find_map(|part| part.origin.description());
-    origin.map_or_else(|| step.summary(), str::to_owned)
+    origin.map(without_advice).map_or_else(|| step.summary(), str::to_owned)
 }
 
 fn type_of(operand: &Operand) -> String {

@@ -11,6 +11,7 @@ use tremula_base::{Result, Type};
 use tremula_runtime::{Place, Plan, Role};
 
 use self::lifetimes::Schedule;
+use super::layers::without_advice;
 use super::recorder::Recorded;
 use super::steps::Steps;
 use super::{ProfileOptions, Recorder};
@@ -198,7 +199,7 @@ fn held_by(Recorded { plan, replicas, .. }: &Recorded, mut wanted: Vec<bool>) ->
             if std::mem::take(&mut wanted[index]) {
                 let reader = step.parts.iter().find_map(|part| part.origin.description());
                 blocks.push(Block {
-                    name: format!("a constant of {}", reader.unwrap_or("the model")),
+                    name: format!("a constant of {}", reader.map_or("the model", without_advice)),
                     ty: Type::new(operand.dtype, &operand.layout.shape).to_string(),
                     bytes: plan.weight_sizes[index],
                 });

@@ -20,6 +20,7 @@ const count = (number) => Math.round(number).toLocaleString("en");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const digits = (x) => (x >= 99.95 ? count(x) : x.toFixed(x >= 9.995 ? 1 : 2));
 const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
+const opsOf = ({ ops, kernel }) => (ops.length > 60 ? `${ops.slice(0, 59)}…` : ops || kernel);
 
 function scaled(number, base, units) {
   const power = number > 0 ? Math.floor(Math.log(number) / Math.log(base) + 1e-9) : 0;

@@ -13,7 +13,7 @@ function scheduleEnds({ schedule }) {
 
 function describePlace(place) {
   const step = figures.steps[figures.memory.schedule[place]];
-  return step ? [step.ops || step.kernel, step.origin] : ["a call"];
+  return step ? [opsOf(step), step.origin] : ["a call"];
 }
 
 /** The chart of live bytes. `choose` is given the place that is clicked. */
@@ -98,7 +98,7 @@ function memorySection() {
   const list = (place) => {
     const tensors = memory.temporaries.filter(({ start, end }) => start <= place && place < end);
     const when = place === memory.peak ? "at the peak" : "at the mark";
-    const heading = el("h3", {}, `Live ${when} `, el("span", "soft", `· ${describePlace(place)[0].slice(0, 50)}`));
+    const heading = el("h3", {}, `Live ${when} `, el("span", "soft", `· ${describePlace(place)[0]}`));
     live.replaceChildren(heading, tensorTable(tensors, 5));
   };
   const curve = memory.temporaries.length > 0 && [

@@ -42,7 +42,7 @@ function describeSpan({ start, end, row, replica, stage }) {
   const step = figures.steps[row];
   const what = [step.kernel, step.result, step.pass, replica > 0 && `replica ${replica}`];
   const rate = step.flops > 0 && `${giga(step.flops / step.seconds)} GFLOP/s in the mean run`;
-  return [step.ops || step.kernel, step.origin, what.filter(Boolean).join(" · "), when, rate];
+  return [opsOf(step), step.origin, what.filter(Boolean).join(" · "), when, rate];
 }
 
 /** The section, whose `highlight(test)` dims the steps that fail the test. */
@@ -77,7 +77,7 @@ function timelineSection() {
       pen.fillStyle = colour(shade);
       pen.fillRect(left + x / devicePixelRatio, top, 1 / devicePixelRatio, height);
     }
-    for (const [from, to, step] of marks) mark(pen, colour, [from, to, top, height], step.ops || step.kernel);
+    for (const [from, to, step] of marks) mark(pen, colour, [from, to, top, height], opsOf(step));
   }
 
   // Sets a box off from the next, and names it if there is room.
@@ -166,7 +166,7 @@ function timelineSection() {
     });
     parts.push({ name: "idle", colour: "line", value: time.idle_seconds });
     const between = time.seconds - time.steps.seconds - time.idle_seconds;
-    parts.push({ name: "outside steps", colour: "well", value: between });
+    if (between > time.seconds / 100) parts.push({ name: "outside steps", colour: "well", value: between });
     key.replaceChildren(legend(parts, (seconds) => percent(seconds / time.seconds)));
     canvas.redraw();
   });
