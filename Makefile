@@ -46,6 +46,7 @@ bench: build $(STAMPS)/full
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.popart_overheads
 	$(BIN)/python -m benchmarks.popxl_overheads
+	$(BIN)/python -m benchmarks.profiling
 
 # Each takes CSV=FILE, which make passes on in the environment.
 validate-ipu fit-ipu:
