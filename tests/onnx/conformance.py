@@ -121,7 +121,7 @@ tolerances, leaving out {len(found.drawn)} that fix a random draw. Of the other 
 {len(found.wrong)} give a wrong value.
 
 {len(found.more_exact)} tests of the inverse DFT expect a float32 rounding error where
-the exact result is zero. Tremula gives zero, and is compared there with ONNX's reference in float64.
+the exact result is zero. Tremula gives zero, as ONNX's reference does in float64.
 
 {len(found.refused)} are refused:
 

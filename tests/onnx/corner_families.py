@@ -1,5 +1,7 @@
 """The kinds of model that `corners.py` draws. Each function takes a `Draw`."""
 
+from itertools import chain, product
+
 import numpy as np
 from onnx import helper
 from onnx_cases import INT_MAX, INT_MIN, f32, graph, i64, model, node, single
@@ -391,6 +393,26 @@ def rearrangements(d):
         return single(op, 10, x, lengths, batch_axis=axis, time_axis=1 - axis)
     attributes = d.some(mode="CRD") if op == "DepthToSpace" else {}
     return single(op, 13, d.plain([batch, 8, 2 * high, 2 * wide]), blocksize=2, **attributes)
+
+
+@family
+def counting(d):
+    singles = d.sample(range(3), d.randint(1, 3))
+    pairs, triples = (d.sample(list(product(range(3), repeat=n)), d.randint(1, 4)) for n in (2, 3))
+    count, shortest = len(singles) + len(pairs) + len(triples), d.randint(1, 3)
+    return single(
+        "TfIdfVectorizer",
+        9,
+        d.given(d.integers([*d.sizes(d.one(0, 1), 1, 3), d.randint(0, 9)], 0, 3)),
+        pool_int64s=[*singles, *chain(*pairs, *triples)],
+        ngram_counts=[0, len(singles), len(singles) + 2 * len(pairs)],
+        ngram_indexes=d.sample(range(count), count),
+        min_gram_length=shortest,
+        max_gram_length=d.randint(shortest, 3),
+        max_skip_count=d.randint(0, 5),
+        mode=d.word("TF IDF TFIDF"),
+        **d.some(weights=d.plain([count]).tolist()),
+    )
 
 
 @family

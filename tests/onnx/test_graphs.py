@@ -156,8 +156,8 @@ def test_weights_in_a_file(tmp_path, external):
 def test_everything_unsupported_is_listed_at_once():
     branch = graph([node("StringSplit", "x", "u")], {}, "u")
     nodes = [
-        node("TfIdfVectorizer", "x", "a", name="first"),
-        node("TfIdfVectorizer", "x", "b"),
+        node("RegexFullMatch", "x", "a", name="first"),
+        node("RegexFullMatch", "x", "b"),
         node("Cast", "x", "c", to=TensorProto.STRING),
         node("Pad", "x,a", "d", mode="mirror"),
         node("Relu", "x", "e", slope=2),
@@ -167,7 +167,7 @@ def test_everything_unsupported_is_listed_at_once():
     with pytest.raises(tremula.Error) as refusal:
         tremula.Session(model(graph(nodes, {"x": X}, "y"), 13, ["vendor"]))
     for part in [
-        'op TfIdfVectorizer: 2 times, first at TfIdfVectorizer "first"',
+        'op RegexFullMatch: 2 times, first at RegexFullMatch "first"',
         "op StringSplit: 2 times",
         "op vendor.Fused: once",
         "element type string",

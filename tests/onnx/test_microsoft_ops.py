@@ -256,6 +256,16 @@ PRODUCTS = [
         *[np.array([100 + n], "uint8") for n in range(5)],
         outputs=2,
     ),
+    *(
+        op(
+            "DynamicQuantizeLSTM",
+            *[floats(3, 1, 5), *(Fixed(byte_values("int8", 2, n, 16) // 2) for n in (5, 4))],
+            *[floats(2, 32), None, floats(2, 1, 4), None, None],
+            *[Fixed(positive(*each) / 99), Fixed(np.zeros(each, "int8"))] * 2,
+            **{"direction": "bidirectional", "hidden_size": 4, "outputs": 3},
+        )
+        for each in [(2,), (2, 16)]
+    ),
     op("DequantizeLinear", BYTES, UNIT, ZERO),
 ]
 

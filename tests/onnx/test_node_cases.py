@@ -5,7 +5,7 @@ from pathlib import Path
 from conformance import outcomes, page
 
 # So that a change which refuses more does not pass unnoticed.
-LEAST_PASSED = 2169
+LEAST_PASSED = 2176
 
 
 def test_no_node_test_gives_a_wrong_value():

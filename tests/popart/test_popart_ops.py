@@ -132,6 +132,7 @@ CASES = [
     ("qlinearmatmul", [10, 11], [BYTES, *STEPS, Fixed(BYTES[0].T // 8, np.uint8), *STEPS * 2], []),
     ("convinteger", [10, 11], [BYTES, FILTERS], []),
     ("qlinearconv", [10, 11], [BYTES, *STEPS, FILTERS, *STEPS * 2], []),
+    ("tfidfvectorizer", range(9, 12), [PICKS[0]], [2, 1, 1, "TF", [0, 1], [1, 0], [1, 1, 0]]),
     ("det", [11], [floats(2, 3, 3)], []),
     ("maxunpool", range(9, 12), [floats(1, 1, 2), Fixed([[[1, 2]]])], [[2], [], [2]]),
     ("bitshift", [11], [BYTES, Fixed(2, np.uint8)], ["RIGHT"]),

@@ -38,7 +38,8 @@ impl Usage {
 const WITHOUT_GRADIENT: &str = "And ArgMax ArgMin Ceil ConstantOfShape Detach DynamicQuantizeLinear \
     Equal EyeLike Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual Not OneHot Or \
     QuantizeLinear Range Round Bernoulli Multinomial RandomNormalLike RandomUniformLike SequenceLength Shape Sign Size Xor \
-    BlackmanWindow DequantizePacked GatherBlockQuantized HammingWindow HannWindow MelWeightMatrix Pack Unpack";
+    BlackmanWindow DequantizePacked GatherBlockQuantized HammingWindow HannWindow MelWeightMatrix Pack \
+    TfIdfVectorizer Unpack";
 
 /// Ops whose later inputs are settings or tables, not weights.
 const ONLY_FIRST_INPUT: &str = "CastLike Clip Dropout NegativeLogLikelihoodLoss Pad Resize \

@@ -23,6 +23,7 @@ mod loops;
 mod loss;
 mod matmul;
 mod microsoft;
+mod ngrams;
 mod norm;
 mod optimizers;
 mod patches;
@@ -85,6 +86,7 @@ const FAMILIES: &[&[Operator]] = &[
     microsoft::experts::OPERATORS,
     microsoft::layers::OPERATORS,
     microsoft::quantized::OPERATORS,
+    ngrams::OPERATORS,
     norm::OPERATORS,
     optimizers::OPERATORS,
     patches::OPERATORS,

@@ -5,8 +5,9 @@ use tremula_ir::{DType, Expr, Result, Span, Type, ensure};
 use super::activation::Activation;
 use super::indexing::{checked, reverse_sequences, unwrapped};
 use super::looping::{Iteration, is_long, rolled};
-use super::util::{dims, plus, require_float, require_unrollable, select, stack};
-use super::{Operator, Outputs, general, outputs};
+use super::quantize::dequantized;
+use super::util::{dims, plus, require_float, require_unrollable, select, stack, unsqueezed};
+use super::{Domain, Operator, Outputs, general, outputs};
 use crate::node::{Node, required};
 
 /// The attributes of a layer, after its own.
@@ -25,12 +26,17 @@ pub(super) const OPERATORS: &[Operator] = &[
     general("RNN", 1, 6, |node| layer(node, &RNN)).with(attributes!("")),
     general("GRU", 1, 6, |node| layer(node, &GRU)).with(attributes!("linear_before_reset")),
     general("LSTM", 1, 8, |node| layer(node, &LSTM)).with(attributes!("input_forget")),
+    general("DynamicQuantizeLSTM", 1, 12, |node| layer(node, &LSTM))
+        .in_domain(Domain::Microsoft)
+        .with(attributes!("input_forget")),
 ];
 
 const BIASES: usize = 3;
 const LENGTHS: usize = 4;
 const FIRST_STATE: usize = 5;
 const PEEPHOLES: usize = 7;
+/// In a quantised layer, each of the two matrices has a scale and a zero point from here on.
+const FIRST_SCALE: usize = 8;
 
 /// The hidden state, then the cell state if there is one.
 type States<'p> = Vec<Expr<'p>>;
@@ -66,6 +72,20 @@ fn activations<'a>(node: Node<'a>, kind: &Kind, directions: usize) -> Result<Vec
     Ok(names.into_iter().map(with_parameters).collect())
 }
 
+/// Whether the matrices are transposed bytes, and multiply what is rounded to bytes.
+fn is_quantised(node: Node<'_>) -> bool {
+    node.step.operator.domain() == Domain::Microsoft
+}
+
+/// `x` as the layer's products see it.
+fn as_factor<'p>(node: Node<'p>, x: Expr<'p>) -> Result<Expr<'p>> {
+    if !is_quantised(node) {
+        return Ok(x);
+    }
+    let [bytes, scale, zero] = x.quantise()?;
+    dequantized(bytes, scale, Some(zero))
+}
+
 /// One direction of a layer.
 #[derive(Clone)]
 struct Cell<'p> {
@@ -87,6 +107,7 @@ impl<'p> Cell<'p> {
     /// What the state `h` adds to `count` gates from `first` on.
     fn recur(&self, h: Expr<'p>, first: usize, count: usize) -> Result<Expr<'p>> {
         let bias = self.recurrent_bias.map(|bias| self.gates(bias, first, count));
+        let h = as_factor(self.node, h)?;
         plus(h.matmul(self.gates(self.recurrence, first, count)?)?, bias.transpose()?)
     }
 
@@ -144,7 +165,8 @@ fn layer(node: Node<'_>, kind: &'static Kind) -> Result<Outputs> {
         "reverse" => &[true],
         _ => &[false, true],
     };
-    let size = node.count("hidden_size", Some(dims::<3>(node.input(2)?)?[2] as i64))?;
+    let columns = dims::<3>(node.input(2)?)?[if is_quantised(node) { 1 } else { 2 }];
+    let size = node.count("hidden_size", Some(columns as i64))?;
     let layer = Layer { node, kind, x, directions: backwards.len(), size, is_batch_first };
     let runs = backwards.iter().enumerate().map(|(index, &backwards)| layer.run(index, backwards));
     let runs = runs.collect::<Result<Vec<_>>>()?;
@@ -170,14 +192,32 @@ impl<'p> Layer<'p> {
         select(x.widen()?, axis, direction).map(Some)
     }
 
+    /// One direction's weights in input `index`, as the right operand of a product.
+    fn matrix(
+        &self,
+        index: usize,
+        direction: usize,
+        [rows, width]: [usize; 2],
+    ) -> Result<Expr<'p>> {
+        if !is_quantised(self.node) {
+            let weights = self.part(index, direction, &[width, rows])?;
+            return required(weights, "weights")?.transpose_matrices();
+        }
+        let (bytes, expected) = (self.node.input(index)?, [self.directions, rows, width]);
+        ensure!(dims(bytes)? == expected, "input {index} is {}, not {expected:?}", bytes.ty());
+        let parameter = |offset: usize| {
+            let x = self.node.input(FIRST_SCALE + 2 * (index - 1) + offset)?;
+            let x = x.reshape(&[self.directions, x.count() / self.directions])?;
+            unsqueezed(x.broadcast_to(&[self.directions, width])?, 1)
+        };
+        select(dequantized(bytes, parameter(0)?, Some(parameter(1)?))?, 0, direction)
+    }
+
     /// The cell of one direction, and the projected inputs of all its steps.
     fn cell(&self, direction: usize, x: Expr<'p>) -> Result<(Cell<'p>, Expr<'p>)> {
         let Self { node, kind, size, .. } = *self;
         let width = kind.gates * size;
-        let matrix = |index, columns| {
-            required(self.part(index, direction, &[width, columns])?, "weights")?
-                .transpose_matrices()
-        };
+        let matrix = |index, rows| self.matrix(index, direction, [rows, width]);
         let biases = self.part(BIASES, direction, &[2 * width])?;
         let bias =
             |start| biases.map(|biases| biases.narrow(0, Span::new(start, width))).transpose();
@@ -190,7 +230,7 @@ impl<'p> Layer<'p> {
             activations: activations(node, kind, self.directions)?
                 .split_off(direction * kind.activations.len()),
         };
-        Ok((cell, plus(x.matmul(matrix(1, x.shape()[2])?)?, bias(0)?)?))
+        Ok((cell, plus(as_factor(node, x)?.matmul(matrix(1, x.shape()[2])?)?, bias(0)?)?))
     }
 
     /// The hidden states of all steps, then the last states.
