@@ -1,7 +1,9 @@
 //! As many nodes as can be one program, given the values that reach them.
 
 use rustc_hash::FxHashMap;
-use tremula_ir::{Builder, DType, Error, Expr, ProgramBuilder, Result, Tensor, Type, ValueId};
+use tremula_ir::{
+    Builder, DType, Error, Expr, ProgramBuilder, Result, Tensor, Type, ValueId, interrupt,
+};
 
 use super::{Backend, Datum, Place, Scope};
 use crate::Mode;
@@ -102,6 +104,8 @@ impl<P> Piece<P> {
                 let plan = has_work.then(|| backend.compile(program.finish())).transpose()?;
                 return Ok(Self { end, compiled: Some(Compiled { reads, draws, plan, results }) });
             };
+            // An interruption is no reason to cut the graph here for good.
+            interrupt::check()?;
             let (wanted, is_blocked) = (draft.wanted(position), draft.frame.is_blocked());
             match wanted {
                 Some(wanted) if !wanted.is_empty() => baked.extend(wanted),
