@@ -13,4 +13,5 @@ mod numerics_traps;
 mod plans;
 mod random_graphs;
 mod random_programs;
+mod stored;
 mod winograd;
