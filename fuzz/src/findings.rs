@@ -2,8 +2,8 @@
 //!
 //! Crashes, hangs and excess memory end the process, and libFuzzer keeps their inputs.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, Once};
 use std::time::Duration;
 use std::{panic, process, thread};
 
@@ -24,7 +24,7 @@ static SECONDS: AtomicU32 = AtomicU32::new(0);
 /// The place and the message of the first panic since this was last taken.
 static PANIC: Mutex<Option<(String, String)>> = Mutex::new(None);
 
-pub fn watch() {
+fn watch() {
     note_panics();
     thread::spawn(end_a_hang);
 }
@@ -48,6 +48,9 @@ fn note_panics() {
 }
 
 pub fn judge(data: &[u8], read: fn(&[u8]) -> Result<()>) {
+    // Not at the start, since the process that leads a merge reads no input and only waits.
+    static WATCH: Once = Once::new();
+    WATCH.call_once(watch);
     SECONDS.store(0, Relaxed);
     let attempt = || panic::catch_unwind(|| read(data));
     let (outcome, _) = interrupt::watching(|| true, REQUESTS_TO_STOP, attempt);

@@ -57,7 +57,7 @@ fn replace(path: &Path, contents: &[u8]) {
     std::fs::write(path, contents).expect("the file can be written");
 }
 
-fuzz_target!(init: findings::watch(), |data: &[u8]| findings::judge(data, TARGET.read));
+fuzz_target!(|data: &[u8]| findings::judge(data, TARGET.read));
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     let mut rng = Rng::with_seed(seed.into());
