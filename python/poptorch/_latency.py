@@ -1,11 +1,10 @@
 """The latencies of micro-batches, from the times of their transfers."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 # The start and the end of each transfer of one stream, by `time.perf_counter`.
-Transfers = Sequence[tuple[float, float]]
+Transfers = list[tuple[float, float]]
 Spread = tuple[float, float, float]
 
 
