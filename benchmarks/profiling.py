@@ -88,7 +88,7 @@ def measure(case: str, rounds: int) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.profiling", description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"any of {CASES}")
-    parser.add_argument("--rounds", type=int, default=25, help="turns that each kind of run takes")
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each kind of run takes")
     args = parser.parse_args()
     print_setup(["tremula"], THREADS)
     title = "Goals: at least 95% in steps or idle, a cost under 3%, memory within 10%"
