@@ -264,15 +264,14 @@ def test_random_ops_have_their_distributions_and_follow_the_seed():
         np.testing.assert_array_equal(first[id], replayed[id])
 
 
-def test_bernoulli_needs_a_session_that_has_a_seed():
+def test_bernoulli_draws_in_both_kinds_of_session():
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 15]>
         coins (float[4000] p) => (float[4000] heads) { heads = Bernoulli(p) }
     """).SerializeToString()
     feeds = {"p": np.full(4000, 0.3, np.float32)}
     assert run(prepared(model, ["heads"]), feeds)["heads"].mean() == pytest.approx(0.3, abs=0.03)
-    with pytest.raises(tremula.Error, match="there is no seed"):
-        tremula.Session(model).run(feeds)
+    assert tremula.Session(model).run(feeds)["heads"].mean() == pytest.approx(0.3, abs=0.03)
 
 
 def test_each_iteration_of_a_loop_draws_anew():
