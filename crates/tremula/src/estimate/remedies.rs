@@ -17,10 +17,11 @@ pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
     let mut found: Vec<(Change, Remedy)> = candidates(planner, before)
         .into_iter()
         .filter_map(|change| Some((change, try_changes(planner, before, &[change])?)))
-        .filter(|(_, remedy)| remedy.saved_tile_bytes > worthwhile)
         .collect();
     found.sort_by_key(|(_, remedy)| remedy.fullest_tile_bytes);
     let (changes, mut remedies): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+    // One that saves nothing alone may yet help another: more IPUs need more rows in a stash.
+    remedies.retain(|remedy| remedy.saved_tile_bytes > worthwhile);
     if let Some(best) = remedies.first().filter(|best| !best.fits) {
         let together = combine(planner, before, &changes, best.fullest_tile_bytes);
         remedies.splice(0..0, together);
