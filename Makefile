@@ -47,6 +47,7 @@ bench: build $(STAMPS)/full
 	$(BIN)/python -m benchmarks.popart_overheads
 	$(BIN)/python -m benchmarks.popxl_overheads
 	$(BIN)/python -m benchmarks.profiling
+	$(BIN)/python -m benchmarks.ipu_estimate
 
 # Each takes CSV=FILE, which make passes on in the environment.
 validate-ipu fit-ipu:
