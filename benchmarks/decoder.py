@@ -27,7 +27,7 @@ def decoder_path() -> Path:
 
 
 def generate(run: Callable[[Tensors], Tensors], count: int) -> list[int]:
-    """The `count` likeliest tokens, one after another. Each run has a shape that none before had."""
+    """The `count` likeliest tokens, one after another. Each run has a new shape."""
     empty = np.zeros((1, HEADS, 0, HEAD_SIZE), np.float32)
     past, new, tokens = {f"past.{name}": empty for name in CACHE_NAMES}, list(PROMPT), []
     for done in range(count):

@@ -1,4 +1,4 @@
-"""Writes distilgpt2 with its key-value cache as inputs: `python -m benchmarks.export_decoder FILE`."""
+"""Writes distilgpt2 with a key-value cache: `python -m benchmarks.export_decoder FILE`."""
 
 import sys
 

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use twox_hash::XxHash3_128;
 
 /// A 128-bit hash. It guards against accidents, not against forgery.
@@ -32,7 +33,7 @@ impl Display for Digest {
 
 /// Builds a [`Digest`] from many small values.
 #[derive(Default)]
-pub struct Digester(Vec<u8>);
+pub struct Digester(SmallVec<[u8; 256]>);
 
 impl Digester {
     /// The digest of everything hashed so far.
@@ -42,6 +43,7 @@ impl Digester {
 }
 
 impl Hasher for Digester {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
     }

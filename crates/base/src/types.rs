@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 1 << (usize::BITS * 3 / 4 - 2);
 const MAX_RANK: usize = 64;
 
 /// An element type and a shape, written `float32[2,3]`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Type {
     /// The type of each element.
     pub dtype: DType,
@@ -28,27 +28,35 @@ pub struct Type {
 
 impl Type {
     /// The type of tensors of `dtype` and `shape`.
+    #[inline]
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, shape: Shape::from_slice(shape) }
     }
 
     /// The type itself, or an error if its rank or its size is beyond any use.
     pub fn checked(self) -> Result<Self> {
+        self.check().map(|()| self)
+    }
+
+    /// As [`checked`](Self::checked), on a reference.
+    pub fn check(&self) -> Result<()> {
         let rank = self.rank();
         ensure!(rank <= MAX_RANK, "a tensor has {rank} axes; the limit is {MAX_RANK}");
         let mut sizes = self.shape.iter();
         let bytes =
             sizes.try_fold(self.dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
         ensure!(bytes.is_some_and(|bytes| bytes <= MAX_BYTES), "a {self} tensor is too large");
-        Ok(self)
+        Ok(())
     }
 
     /// The number of axes.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
@@ -66,6 +74,14 @@ impl Type {
     /// The same elements in another shape.
     pub fn with_shape(&self, shape: &[usize]) -> Self {
         Self::new(self.dtype, shape)
+    }
+}
+
+// Compiling clones types all the time, and a derived clone copies the shape size by size.
+impl Clone for Type {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(self.dtype, &self.shape)
     }
 }
 

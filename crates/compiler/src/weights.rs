@@ -1,9 +1,9 @@
 //! A plan's weights: constants, each in the form that its kernel reads.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use tremula_ir::{Buffer, Digest, Layout, Literal, Result, Shape};
+use tremula_ir::{Buffer, Digest, Layout, Literal, LiteralSource, Result, Shape, Tensor};
 use tremula_kernels::{
     Context, Target, TileSize, copy_strided, pack_bytes, pack_matrices, packed_byte_count,
     packed_count, transform_filters,
@@ -14,6 +14,9 @@ pub(crate) const SMALL: usize = 16 << 10;
 
 /// Smaller weights are quicker to make again than to find in a cache.
 const MIN_STORED_BYTES: usize = 64 << 10;
+
+/// Whole huge pages, so that no two threads fault on the same one.
+const READ_AT_ONCE: usize = 4 << 20;
 
 /// Whether `part` elements of a constant of `whole` are worth a weight of their own.
 ///
@@ -72,14 +75,50 @@ impl Weight {
         matches!(&self.form, Form::Packed(layout, _) | Form::PackedBytes(layout) | Form::Winograd(layout, _) if bytes(layout) >= MIN_STORED_BYTES)
     }
 
+    /// Equal for weights that are made from the same elements, as tied ones are.
+    pub fn source(&self) -> Digest {
+        self.literal.digest()
+    }
+
+    /// Reads or folds the elements that the weight is made from.
+    fn elements(&self, Context { threads, .. }: Context) -> Result<Tensor> {
+        let LiteralSource::File(file, offset) = self.literal.source() else {
+            return self.literal.evaluate();
+        };
+        let mut buffer = Buffer::zeroed(self.literal.ty().bytes())?;
+        let chunks: Vec<_> = buffer.chunks_mut(READ_AT_ONCE).map(Mutex::new).collect();
+        let failure = OnceLock::new();
+        threads.run(chunks.len(), &|index| {
+            let mut chunk = chunks[index].lock().unwrap_or_else(PoisonError::into_inner);
+            if let Err(error) = file.read_at(offset + (index * READ_AT_ONCE) as u64, &mut chunk) {
+                _ = failure.set(error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)?;
+        Tensor::from_buffer(self.literal.ty().clone(), buffer)
+    }
+
     /// Reads, folds and packs the weight.
     pub fn prepare(&self, context: Context) -> Result<Arc<Buffer>> {
+        self.prepare_sharing(&mut None, context)
+    }
+
+    /// As [`prepare`](Self::prepare). `shared` keeps the elements for weights of the same source.
+    pub fn prepare_sharing(
+        &self,
+        shared: &mut Option<Tensor>,
+        context: Context,
+    ) -> Result<Arc<Buffer>> {
+        let mut elements = || -> Result<Tensor> {
+            let tensor = shared.take().map_or_else(|| self.elements(context), Ok)?;
+            Ok(shared.insert(tensor).clone())
+        };
         // What stays is allocated first, so that the source leaves no hole in the heap below it.
         let mut data = match self.form {
-            Form::AsIs => return Ok(self.literal.evaluate()?.buffer().clone()),
+            Form::AsIs => return Ok(elements()?.buffer().clone()),
             _ => Buffer::zeroed(self.size(context.target))?,
         };
-        let tensor = self.literal.evaluate()?;
+        let tensor = elements()?;
         let (source, dtype) = (tensor.as_bytes(), tensor.dtype());
         let arrange = |layout: &Layout, into: &mut [u8]| {
             let target = (into, &Layout::row_major(&layout.shape));

@@ -1,7 +1,7 @@
 //! Building programs. Every node's types are checked as it is added.
 
 use std::cell::{Ref, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -83,8 +83,9 @@ impl ProgramBuilder {
     pub fn take_graph(&self, graph: GraphId) -> Graph {
         let slot = &mut self.program.borrow_mut().graphs[graph.index()];
         let mut empty = Graph { name: slot.name.clone(), ..Graph::default() };
-        empty.nodes.reserve(slot.nodes.len());
-        empty.values.reserve(slot.values.len());
+        // A pass also adds nodes that it then replaces.
+        empty.nodes.reserve(slot.nodes.len() * 3 / 2);
+        empty.values.reserve(slot.nodes.len() * 3 / 2 + slot.inputs.len());
         std::mem::replace(slot, empty)
     }
 
@@ -202,7 +203,7 @@ impl<'p> Builder<'p> {
         let literal = literal.into();
         let ty = literal.ty().clone();
         let op = Constant { id: self.owner.intern(literal) };
-        self.push(op.into(), Values::new(), [ty])[0]
+        self.push(op.into(), Values::new(), &[ty])[0]
     }
 
     /// A constant of rank 1.
@@ -227,10 +228,14 @@ impl<'p> Builder<'p> {
         interrupt::check()?;
         ensure!(self.graph().nodes.len() < MAX_NODES, "a graph needs over {MAX_NODES} operations");
         let op = op.into();
-        let operands = operands.iter().map(|&x| self.own(x)).collect::<Result<Values>>()?;
-        let types = op.infer_in(&self.owner.program(), self.graph, &operands);
+        // Here and below, plain loops cost a third of what collecting into small vectors does.
+        let mut ids = Values::new();
+        for &operand in operands {
+            ids.push(self.own(operand)?);
+        }
+        let types = op.infer_in(&self.owner.program(), self.graph, &ids);
         let types = types.map_err(|error| error.at(&self.owner.origin.borrow()))?;
-        Ok(self.push(op, operands, types))
+        Ok(self.push(op, ids, &types))
     }
 
     /// Adds a node that has one result.
@@ -260,13 +265,15 @@ impl<'p> Builder<'p> {
         }
         let undefined =
             || Error::internal(format!("graph {:?} reads an undefined value", graph.name));
-        let outer_origin = self.owner.origin();
+        let (outer_origin, mut operands) = (self.owner.origin(), Vec::new());
         for node in graph.nodes() {
             self.owner.set_origin(node.origin.clone());
-            let operands = node.operands.iter().map(|x| values[x.index()].ok_or_else(undefined));
-            let operands = operands.collect::<Result<SmallVec<[Expr; 4]>>>()?;
+            operands.clear();
+            for operand in &node.operands {
+                operands.push(values[operand.index()].ok_or_else(undefined)?);
+            }
             let results = rule(node, &operands).map_err(|error| error.at(&node.origin))?;
-            for (old, new) in node.results.iter().zip(results) {
+            for (old, &new) in node.results.iter().zip(&results) {
                 values[old.index()] = Some(new);
             }
         }
@@ -293,7 +300,7 @@ impl<'p> Builder<'p> {
             let is_needed = |&index: &usize| inputs.contains(&graph.inputs[index].value);
             return Ok(Known::GivenInputs((0..graph.inputs.len()).filter(is_needed).collect()));
         }
-        let mut tensors: HashMap<ValueId, Tensor> = HashMap::new();
+        let mut tensors: FxHashMap<ValueId, Tensor> = FxHashMap::default();
         for node in nodes.into_iter().map(|node| &graph[node]) {
             let operands: Vec<_> = node.operands.iter().map(|x| tensors[x].clone()).collect();
             let results = match &node.op {
@@ -316,12 +323,16 @@ impl<'p> Builder<'p> {
         self.owner.edit(|program| edit(&mut program.graphs[self.graph.index()]))
     }
 
-    fn push(self, op: Op, operands: Values, types: impl IntoIterator<Item = Type>) -> Exprs<'p> {
+    fn push(self, op: Op, operands: Values, types: &[Type]) -> Exprs<'p> {
         let origin = self.owner.origin.borrow().clone();
         self.edit(|graph| {
             let node = Some(NodeId::new(graph.nodes.len()));
-            let results: Values = types.into_iter().map(|ty| graph.add_value(ty, node)).collect();
-            let exprs = results.iter().map(|&value| self.expr(value)).collect();
+            let (mut results, mut exprs) = (Values::new(), Exprs::new());
+            for ty in types {
+                let value = graph.add_value(ty.clone(), node);
+                results.push(value);
+                exprs.push(self.expr(value));
+            }
             graph.nodes.push(Node { op, operands, results, origin });
             exprs
         })

@@ -146,6 +146,9 @@ impl Program {
 
     /// The graphs that `root` reaches, each after those that it calls, and then `root`.
     pub fn callees_first(&self, root: GraphId) -> Vec<GraphId> {
+        if self.graphs.len() == 1 {
+            return vec![root];
+        }
         let mut order = Vec::new();
         let mut seen = vec![false; self.graphs.len()];
         let mut pending = vec![(root, false)];
@@ -201,8 +204,20 @@ impl Graph {
     /// Keeps the nodes listed in `order`, in that order. Values keep their ids.
     pub fn reorder(&mut self, order: impl IntoIterator<Item = NodeId>) {
         let mut old: Vec<_> = std::mem::take(&mut self.nodes).into_iter().map(Some).collect();
-        self.values.iter_mut().for_each(|(_, producer)| *producer = None);
+        self.nodes.reserve(old.len());
         self.nodes.extend(order.into_iter().filter_map(|node| old[node.index()].take()));
+        self.find_producers();
+    }
+
+    /// Keeps the nodes whose flags are set. Values keep their ids.
+    pub fn retain(&mut self, is_kept: &[bool]) {
+        let mut flags = is_kept.iter();
+        self.nodes.retain(|_| flags.next() == Some(&true));
+        self.find_producers();
+    }
+
+    fn find_producers(&mut self) {
+        self.values.iter_mut().for_each(|(_, producer)| *producer = None);
         for (index, node) in self.nodes.iter().enumerate() {
             for result in &node.results {
                 self.values[result.index()].1 = Some(NodeId::new(index));

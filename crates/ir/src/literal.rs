@@ -113,9 +113,9 @@ impl Literal {
     /// The value of every element, if they are in memory and all have the same bits.
     pub fn uniform_value(&self) -> Option<Scalar> {
         let tensor = self.tensor()?;
-        let mut elements = tensor.as_bytes().chunks_exact(tensor.dtype().size());
-        let first = elements.next()?;
-        elements.all(|element| element == first).then(|| tensor.get(0))
+        let bytes = tensor.as_bytes();
+        let after_first = bytes.get(tensor.dtype().size()..)?;
+        bytes.starts_with(after_first).then(|| tensor.get(0))
     }
 
     /// Reads or computes the elements. They are not kept.

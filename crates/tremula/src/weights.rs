@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustc_hash::FxHashMap;
 use tremula_base::{Buffer, Digest, ForkSafeMutex, Result, interrupt, memory};
 use tremula_compiler::Weight;
-use tremula_kernels::{Context, Serial, Target};
+use tremula_kernels::{Context, Serial};
 
 use crate::cache::Cache;
 
@@ -34,7 +34,7 @@ impl WeightStore {
                 None => _ = missing.insert(key, weight),
             }
         }
-        for (key, buffer) in obtain_all(missing.into_iter().collect(), context, cache)? {
+        for (key, buffer) in obtain_all(missing, context, cache)? {
             known.insert(key, Arc::downgrade(&buffer));
             held.insert(key, buffer);
         }
@@ -42,48 +42,69 @@ impl WeightStore {
     }
 }
 
-/// Gives each thread whole weights, so that reads, page faults, checksums and writes all overlap.
+/// Weights that are made from the same elements, with their keys.
+type Family<'a> = Vec<(Digest, &'a Weight)>;
+
+/// Gives each thread whole families, so that reads, page faults, checksums and writes all overlap.
+/// All the threads work on one that is too large to be shared out so.
 ///
 /// The largest go first: the threads then finish together, and the largest temporary copies are
 /// gone before memory fills.
 fn obtain_all(
-    mut missing: Vec<(Digest, &Weight)>,
-    Context { target, threads }: Context,
+    missing: FxHashMap<Digest, &Weight>,
+    context @ Context { target, threads }: Context,
     cache: Option<&Cache>,
 ) -> Result<Vec<(Digest, Arc<Buffer>)>> {
-    let bytes =
-        missing.iter().map(|(_, weight)| weight.size(target)).fold(0, usize::saturating_add);
+    let size = |family: &Family| {
+        family.iter().map(|(_, weight)| weight.size(target)).fold(0, usize::saturating_add)
+    };
+    let mut families: FxHashMap<Digest, Family> = FxHashMap::default();
+    for (key, weight) in missing {
+        families.entry(weight.source()).or_default().push((key, weight));
+    }
+    let mut families: Vec<Family> = families.into_values().collect();
+    families.sort_by_cached_key(|family| (Reverse(size(family)), family[0].1.source()));
+    let bytes = families.iter().map(size).fold(0, usize::saturating_add);
     memory::require_room(bytes, "the model's weights")?;
-    missing.sort_by_cached_key(|&(key, weight)| (Reverse(weight.size(target)), key));
-    let tasks: Vec<_> = missing.into_iter().map(|task| (task, OnceLock::new())).collect();
+
+    let large = families.partition_point(|family| size(family) > bytes / threads.count());
+    let mut obtained = Vec::new();
+    for family in families.drain(..large) {
+        obtained.extend(obtain(&family, context, cache)?);
+    }
+    let tasks: Vec<_> = families.into_iter().map(|family| (family, OnceLock::new())).collect();
     let next = AtomicUsize::new(0);
     threads.run(threads.count().min(tasks.len()), &|_| {
-        while let Some(((key, weight), outcome)) = tasks.get(next.fetch_add(1, Relaxed)) {
-            if outcome.get_or_init(|| obtain(*key, weight, target, cache)).is_err() {
+        while let Some((family, outcome)) = tasks.get(next.fetch_add(1, Relaxed)) {
+            let alone = Context { target, threads: &Serial };
+            if outcome.get_or_init(|| obtain(family, alone, cache)).is_err() {
                 next.store(tasks.len(), Relaxed);
             }
         }
     });
-    let outcomes = tasks
-        .into_iter()
-        .filter_map(|((key, _), outcome)| Some(outcome.into_inner()?.map(|buffer| (key, buffer))));
-    outcomes.collect()
+    for outcome in tasks.into_iter().filter_map(|(_, outcome)| outcome.into_inner()) {
+        obtained.extend(outcome?);
+    }
+    Ok(obtained)
 }
 
 fn obtain(
-    key: Digest,
-    weight: &Weight,
-    target: Target,
+    family: &Family,
+    context: Context,
     cache: Option<&Cache>,
-) -> Result<Arc<Buffer>> {
-    interrupt::check()?;
-    let cache = cache.filter(|_| weight.is_worth_storing());
-    if let Some(stored) = cache.and_then(|cache| cache.load_weight(key, weight.size(target))) {
-        return Ok(Arc::new(stored));
-    }
-    let prepared = weight.prepare(Context { target, threads: &Serial })?;
-    if let Some(cache) = cache {
-        cache.store_weight(key, &prepared);
-    }
-    Ok(prepared)
+) -> Result<Vec<(Digest, Arc<Buffer>)>> {
+    let mut elements = None;
+    let obtain = |&(key, weight): &(Digest, &Weight)| {
+        interrupt::check()?;
+        let cache = cache.filter(|_| weight.is_worth_storing());
+        if let Some(stored) = cache.and_then(|x| x.load_weight(key, weight.size(context.target))) {
+            return Ok((key, Arc::new(stored)));
+        }
+        let prepared = weight.prepare_sharing(&mut elements, context)?;
+        if let Some(cache) = cache {
+            cache.store_weight(key, &prepared);
+        }
+        Ok((key, prepared))
+    };
+    family.iter().map(obtain).collect()
 }

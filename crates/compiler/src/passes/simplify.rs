@@ -17,7 +17,9 @@ use super::rebuild::{Operands, just, rebuild};
 use crate::debug;
 
 pub(super) fn run(program: &ProgramBuilder, id: GraphId) -> Result<()> {
-    let (constants, seen, capped, origin) = Default::default();
+    let (constants, capped, origin) = Default::default();
+    let nodes = program.program()[id].nodes().len();
+    let seen = FxHashMap::with_capacity_and_hasher(nodes, Default::default());
     let mut simplifier = Simplifier { builder: program.graph(id), constants, seen, capped, origin };
     rebuild(program, id, |node, operands| {
         simplifier.origin = node.origin.clone();
@@ -45,7 +47,7 @@ impl<'p> Simplifier<'p> {
         }
         let key = (op, operands.iter().map(|x| x.id()).collect());
         if let Some(results) = self.seen.get(&key) {
-            return Ok(results.clone());
+            return Ok(Exprs::from_slice(results));
         }
         let rewrite = rewrite(&key.0, operands).or_else(|| self.compare_capped(&key.0, operands));
         let results = match rewrite.filter(|_| debug::may_rewrite(&self.origin)) {
@@ -56,7 +58,7 @@ impl<'p> Simplifier<'p> {
             self.capped
                 .extend(number(operands[1]).map(|cap| (operands[0].id(), (results[0], cap))));
         }
-        self.seen.insert(key, results.clone());
+        self.seen.insert(key, Exprs::from_slice(&results));
         Ok(results)
     }
 

@@ -204,13 +204,15 @@ impl Op {
         graph: GraphId,
         operands: &[ValueId],
     ) -> Result<Types> {
-        let types: SmallVec<[&Type; 4]> = operands.iter().map(|&x| program[graph].ty(x)).collect();
+        let (graph, mut types) = (&program[graph], SmallVec::<[&Type; 4]>::new());
+        operands.iter().for_each(|&x| types.push(graph.ty(x)));
         let results = match self.class() {
             Class::Primitive(op) => op.infer(&types)?,
             Class::Composite(op) => op.infer_all(&types)?,
             Class::Structural(op) => op.infer(program, &types)?,
         };
-        results.into_iter().map(Type::checked).collect()
+        results.iter().try_for_each(Type::check)?;
+        Ok(results)
     }
 
     /// Computes a pure op, slowly and plainly.

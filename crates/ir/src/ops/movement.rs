@@ -344,6 +344,9 @@ impl<'p> Expr<'p> {
     /// Broadcasts to `shape` by NumPy's rules.
     pub fn broadcast_to(self, shape: &[usize]) -> Result<Self> {
         let mut own = self.shape();
+        if own[..] == *shape {
+            return Ok(self);
+        }
         ensure!(own.len() <= shape.len(), "cannot broadcast {} to {shape:?}", self.ty());
         own.insert_many(0, std::iter::repeat_n(1, shape.len() - own.len()));
         let aligned = self.reshape(&own)?;

@@ -111,6 +111,33 @@ impl Dot for Vnni {
     }
 }
 
+/// As with an instruction set, VNNI is used only once it has agreed with plain arithmetic.
+#[cfg(target_arch = "x86_64")]
+static HAS_VNNI: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    // SAFETY: the instructions are there, and the tiles are readable.
+    let multiply = |tile: &Tile, sums: &mut Sums| unsafe { with_vnni(tile, sums) };
+    is_x86_feature_detected!("avx512vnni")
+        && is_x86_feature_detected!("avx512bw")
+        && is_exact(multiply)
+});
+
+/// Whether `multiply` gives what [`Plain`] does, on tiles of every size.
+#[cfg(any(target_arch = "x86_64", test))]
+fn is_exact(multiply: impl Fn(&Tile, &mut Sums)) -> bool {
+    const K: usize = 11;
+    let bytes: Vec<u8> = (0..TILE_PANELS * panel_size(K)).map(|at| (at * 151) as u8).collect();
+    let rows = std::array::from_fn(|row| bytes[row * K..].as_ptr());
+    (0..TILE_ROWS * TILE_PANELS).all(|size| {
+        let (row_count, panel_count) = (1 + size % TILE_ROWS, 1 + size / TILE_ROWS);
+        let tile = Tile { rows, row_count, panels: bytes.as_ptr(), panel_count, k: K };
+        let (mut found, mut expected) = <(Sums, Sums)>::default();
+        multiply(&tile, &mut found);
+        // SAFETY: the rows and the panels lie in `bytes`.
+        unsafe { in_parts::<Plain, 1, 1>(&tile, &mut expected) };
+        (0..row_count).all(|row| found[row][..panel_count] == expected[row][..panel_count])
+    })
+}
+
 /// Fills the tile's part of `sums`.
 ///
 /// # Safety
@@ -120,7 +147,7 @@ pub(super) unsafe fn multiply(target: Target, tile: &Tile, sums: &mut Sums) {
     unsafe {
         match target.0 {
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx512(_) if is_x86_feature_detected!("avx512vnni") => with_vnni(tile, sums),
+            Choice::Avx512(_) if *HAS_VNNI => with_vnni(tile, sums),
             #[cfg(target_arch = "x86_64")]
             Choice::Avx512(_) | Choice::Avx2(_) => with_avx2(tile, sums),
             _ => in_parts::<Plain, 2, 1>(tile, sums),
@@ -132,11 +159,18 @@ pub(super) unsafe fn multiply(target: Target, tile: &Tile, sums: &mut Sums) {
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
 unsafe fn with_vnni(tile: &Tile, sums: &mut Sums) {
     // SAFETY: the contract is that of `multiply`.
+    unsafe { in_32_registers::<Vnni>(tile, sums) }
+}
+
+#[cfg(any(target_arch = "x86_64", test))]
+#[inline(always)]
+unsafe fn in_32_registers<D: Dot>(tile: &Tile, sums: &mut Sums) {
+    // SAFETY: the contract is that of `multiply`.
     unsafe {
         match (tile.row_count, tile.panel_count) {
-            (..=2, TILE_PANELS) => in_parts::<Vnni, 2, TILE_PANELS>(tile, sums),
-            (_, TILE_PANELS) => in_parts::<Vnni, TILE_ROWS, TILE_PANELS>(tile, sums),
-            _ => in_parts::<Vnni, TILE_ROWS, 1>(tile, sums),
+            (..=2, TILE_PANELS) => in_parts::<D, 2, TILE_PANELS>(tile, sums),
+            (_, TILE_PANELS) => in_parts::<D, TILE_ROWS, TILE_PANELS>(tile, sums),
+            _ => in_parts::<D, TILE_ROWS, 1>(tile, sums),
         }
     }
 }
@@ -211,4 +245,16 @@ unsafe fn last_bytes(from: *const u8, count: usize) -> u32 {
     // SAFETY: the caller vouches for that many.
     let byte = |at: usize| if at < count { unsafe { *from.add(at) } } else { 0 };
     u32::from_le_bytes([byte(0), byte(1), byte(2), 0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_that_vnni_takes_cover_every_tile() {
+        // SAFETY: `is_exact` gives readable tiles.
+        assert!(is_exact(|tile, sums| unsafe { in_32_registers::<Plain>(tile, sums) }));
+        assert!(!is_exact(|_, _| {}));
+    }
 }
