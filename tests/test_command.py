@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 from small_models import (
     COMMAND,
@@ -107,6 +108,20 @@ def test_bench_reports_times_and_steps():
     printed = command("bench", "model.onnx", "--dim=batch=8", "--runs=3", "--threads=1", "--steps")
     for pattern in ["3 on 1 thread", r"best +[\d.]+ ms", r"\d+% of the peak", r"total +\d"]:
         assert re.search(pattern, printed.stdout)
+
+
+def test_a_model_whose_shapes_depend_on_data_is_run_and_timed_but_not_compiled():
+    text = """
+        <ir_version: 10, opset_import: ["": 21]>
+        found (float[99] x) => (int64[1,N] y) { r = Round(x)  at = NonZero(r)  y = Neg(at) }
+    """
+    save(onnx.parser.parse_model(text), "found.onnx")
+    np.save("x.npy", np.eye(99, dtype="float32")[7])
+    assert "[-7]" in command("run", "found.onnx", "--input=x.npy").stdout
+    printed = command("bench", "found.onnx", "--runs=2", "--steps").stdout
+    assert "Round" in printed
+    assert "Neg" in printed
+    assert "no one plan" in refusal("compile", "found.onnx")
 
 
 def test_the_peak_is_one_line():

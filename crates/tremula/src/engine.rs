@@ -143,7 +143,7 @@ impl Engine {
             let replicas = self.site().local_replicas(plan.replicas)?.len();
             match recorder {
                 Some(recorder) => recorder.add(executable, replicas, timing),
-                None => terminal::print_to_stderr(&report::time_table(plan, &timing)),
+                None => terminal::print_to_stderr(&report::time_table(plan, &timing.steps)),
             }
             Ok(outputs)
         })

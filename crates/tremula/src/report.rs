@@ -1,7 +1,7 @@
 //! Tables of a plan's steps, and of the time that they took.
 
 use tremula_base::Type;
-use tremula_runtime::{Action, Pipeline, Plan, Segment, Step, Timing};
+use tremula_runtime::{Action, Pipeline, Plan, Segment, Step, Tally};
 
 use crate::profile::{Cost, kernel_name};
 use crate::sizes::format_size;
@@ -48,10 +48,10 @@ pub fn plan_table(plan: &Plan) -> String {
 }
 
 /// Every step with its measured time in one run, and then the sum for each kernel.
-pub fn time_table(plan: &Plan, timing: &Timing) -> String {
+pub fn time_table(plan: &Plan, tallies: &[Vec<Tally>]) -> String {
     let mut text = String::new();
     let mut by_kernel = indexmap::IndexMap::<&str, Cost>::new();
-    for (segment, tallies) in plan.segments.iter().zip(&timing.steps) {
+    for (segment, tallies) in plan.segments.iter().zip(tallies) {
         let mut table = Table::new(">>><<<<");
         table.row(["step", "ms", "GFLOP/s", "kernel", "result", "ops", "origin"]);
         for (index, (step, &tally)) in segment.steps.iter().zip(tallies).enumerate() {

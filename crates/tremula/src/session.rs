@@ -162,7 +162,7 @@ impl Session {
             Datum::Tensor(tensor) => Some(Given::tensor(name, tensor)),
             Datum::Sequence(_) | Datum::Absent => None,
         });
-        let whole = given.collect::<Option<Vec<_>>>().map(|given| self.whole_plan(&given));
+        let whole = given.collect::<Option<Vec<_>>>().map(|given| self.whole_plan(&given, &|_| {}));
         let Some(executable) = whole.transpose()?.flatten() else {
             return self.run_in_pieces(&inputs, recorder);
         };
@@ -184,7 +184,7 @@ impl Session {
         let Some(mut types) = types.collect::<Option<Vec<_>>>() else { return Ok(()) };
         types.sort_by_key(|&(name, _)| name);
         let given: Vec<_> = types.iter().map(|(name, ty)| Given::of_type(name, ty)).collect();
-        match self.whole_plan(&given) {
+        match self.whole_plan(&given, &|_| {}) {
             Err(error) if needs_elements(&error) => Ok(()),
             outcome => outcome.map(drop),
         }
@@ -193,39 +193,23 @@ impl Session {
     /// The plan for `given`, unless the model is run in pieces.
     ///
     /// The inputs must be sorted by name, so that a signature has only one plan.
-    fn whole_plan(&self, given: &[Given]) -> Result<Option<Arc<Executable>>> {
+    pub(crate) fn whole_plan(
+        &self,
+        given: &[Given],
+        observer: &dyn Fn(Event),
+    ) -> Result<Option<Arc<Executable>>> {
         let known = self.plans.find(given);
         if known.is_some() || self.staged.is_needed() {
             return Ok(known);
         }
-        let Some(specialised) = catch_panic(|| self.model.specialise_if_static(given))? else {
+        let specialised = catch_panic(|| self.model.specialise_if_static(given))?;
+        let Some(Specialised { program, baked_inputs }) = specialised else {
             self.staged.set_needed();
             return Ok(None);
         };
-        self.add_plan(specialised, given, &|_| {}).map(Some)
-    }
-
-    /// The one plan for `given`, which must be sorted by name, or why there is none.
-    pub(crate) fn executable_for(
-        &self,
-        given: &[Given],
-        observer: &dyn Fn(Event),
-    ) -> Result<Arc<Executable>> {
-        match self.plans.find(given) {
-            Some(executable) => Ok(executable),
-            None => self.add_plan(catch_panic(|| self.model.specialise(given))?, given, observer),
-        }
-    }
-
-    fn add_plan(
-        &self,
-        Specialised { program, baked_inputs }: Specialised,
-        given: &[Given],
-        observer: &dyn Fn(Event),
-    ) -> Result<Arc<Executable>> {
         let executable = Arc::new(self.compile(program, observer)?);
         self.plans.insert(Signature::new(given, &baked_inputs), executable.clone());
-        Ok(executable)
+        Ok(Some(executable))
     }
 
     pub(crate) fn compile(&self, program: Program, observer: &dyn Fn(Event)) -> Result<Executable> {

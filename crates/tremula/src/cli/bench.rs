@@ -2,18 +2,18 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use tremula_base::{Result, Tensor};
+use tremula_base::Result;
 use tremula_kernels::Context;
-use tremula_runtime::{Bindings, Timing};
 
 use super::counted;
 use super::inputs::InputShapes;
 use super::settings::Settings;
-use crate::profile::peak_flop_rate;
-use crate::report::{plan_flops, time_table};
+use crate::profile::{Recorder, peak_flop_rate};
+use crate::report::time_table;
 use crate::terminal::Table;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
@@ -51,24 +51,30 @@ impl Bench {
     fn time_model(&self, model: &Path) -> Result<String> {
         let session = self.settings.open(model)?;
         let inputs = self.inputs.resolve(&session.model)?;
-        let executable = session.executable_for(&inputs.given(), &|_| {})?;
-        let tensors = inputs.tensors()?;
-        let views: Vec<_> = tensors.iter().map(Tensor::view).collect();
-        let run = |times: Option<&mut Timing>| {
-            let bindings = Bindings { inputs: &views, times, ..Bindings::default() };
-            session.engine.run(&executable, bindings).map(drop)
+        // Made-up elements must not decide a shape.
+        session.whole_plan(&inputs.given(), &|_| {})?;
+        let tensors = inputs.named_tensors()?;
+        let run = |recorder: Option<&mut Recorder>| {
+            let views = tensors.iter().map(|(name, tensor)| (name, tensor.view()));
+            session.run_named(views.collect(), recorder).map(drop)
         };
-        run(None)?;
+        let mut first = Recorder::default();
+        run(Some(&mut first))?;
         let times = self.time_runs(|| run(None))?;
 
         let mut table = Table::new("<<");
         table.row(["inputs", &inputs.describe()]);
-        add_speed(&mut table, &times, plan_flops(executable.plan()), session.engine.context());
+        add_speed(&mut table, &times, flops(&first), session.engine.context());
         if !self.steps {
             return Ok(table.to_string());
         }
-        let step_times = best_step_times(times.len(), |times| run(Some(times)))?;
-        Ok(format!("{}\n{table}", time_table(executable.plan(), &step_times)))
+        for _ in &times {
+            let mut next = Recorder::default();
+            run(Some(&mut next))?;
+            keep_best_times(&mut first, &next);
+        }
+        let tables = first.plans.iter().map(|x| time_table(&x.plan, &x.tallies) + "\n");
+        Ok(format!("{}{table}", tables.collect::<String>()))
     }
 
     /// The time of each run, the shortest first.
@@ -100,16 +106,22 @@ fn add_speed(table: &mut Table, sorted_times: &[Duration], flops: f64, context: 
     table.row(["rate", &format!("{rate:.1} GFLOP/s, {share:.0}% of the peak of {peak:.1}")]);
 }
 
-fn best_step_times(runs: usize, run: impl Fn(&mut Timing) -> Result<()>) -> Result<Timing> {
-    let (mut best, mut timing) = <(Timing, Timing)>::default();
-    run(&mut best)?;
-    for _ in 1..runs {
-        run(&mut timing)?;
-        for (best, step) in best.steps.iter_mut().flatten().zip(timing.steps.iter().flatten()) {
+/// The operations of the steps that ran.
+fn flops(run: &Recorder) -> f64 {
+    let steps = run.plans.iter().flat_map(|recorded| {
+        let steps = recorded.plan.segments.iter().flat_map(|segment| &segment.steps);
+        steps.zip(recorded.tallies.iter().flatten())
+    });
+    steps.map(|(step, tally)| step.flops() as f64 * tally.executions as f64).sum()
+}
+
+fn keep_best_times(best: &mut Recorder, run: &Recorder) {
+    let pairs = best.plans.iter_mut().zip(&run.plans);
+    for (best, run) in pairs.filter(|(best, run)| Arc::ptr_eq(&best.plan, &run.plan)) {
+        for (best, step) in best.tallies.iter_mut().flatten().zip(run.tallies.iter().flatten()) {
             best.time = step.time.min(best.time);
         }
     }
-    Ok(best)
 }
 
 /// In GFLOP/s.

@@ -32,7 +32,8 @@ impl Compile {
         let session = self.settings.open(&self.model)?;
         let inputs = self.inputs.resolve(&session.model)?;
         let source = Cell::new(Event::Compiling);
-        let executable = session.executable_for(&inputs.given(), &|event| source.set(event))?;
+        let executable = session.whole_plan(&inputs.given(), &|event| source.set(event))?;
+        let executable = executable.ok_or_else(|| session.model.locate(in_pieces()))?;
         let milliseconds = start.elapsed().as_secs_f64() * 1e3;
 
         let cache = session.engine.cache();
@@ -47,6 +48,14 @@ impl Compile {
         };
         Ok(format!("{outcome} in {milliseconds:.1} ms\n{table}"))
     }
+}
+
+fn in_pieces() -> Error {
+    Error::unsupported(
+        "the model has no one plan, since it has shapes that depend on data, sequences, optional \
+         values or random ops",
+    )
+    .hint("`tremula run` compiles its pieces as they are needed, and fills the cache")
 }
 
 fn require_stored(cache: &Cache) -> Result<()> {
