@@ -7,7 +7,7 @@ use tremula_ir::{DType, Expr, Result, Span, Tensor, Type, Unary, ensure};
 use super::fourier::Complex;
 use super::util::{
     dims, iota_along, product, require_float, require_tabulable, resized, shape_of_min_rank,
-    to_size,
+    to_size, unsqueezed,
 };
 use super::{Operator, op};
 use crate::node::{Node, resolve_axis};
@@ -125,6 +125,8 @@ fn real_signal(side: Complex<'_>, length: usize) -> Result<Expr<'_>> {
 
 fn stft(node: Node<'_>) -> Result<Expr<'_>> {
     let (signal, window) = (require_float(node.input(0)?)?, node.optional(2)?);
+    // PyTorch's exporter leaves the last axis out of a real signal.
+    let signal = if signal.rank() == 2 { unsqueezed(signal, 2)? } else { signal };
     let ([_, samples, _], step) = (dims(signal)?, known_size(node, 1)?);
     let length = match node.has_input(3) {
         true => known_size(node, 3)?,
