@@ -91,6 +91,31 @@ def test_a_loop_stops_at_its_count_or_its_condition():
         check(proto, {"x": X, "count": i64(count)})
 
 
+def test_a_loop_over_no_rows_need_not_be_able_to_take_the_first():
+    steps = [node("Identity", "go", "more"), node("Gather", "x,i", "row")]
+    body = graph(steps, {"i": i64(0), "go": YES}, "more")
+    body.output.append(helper.make_tensor_value_info("row", TensorProto.FLOAT, [6]))
+    nodes = [node("Shape", "x", "count", end=1), node("Loop", "count,yes", "y", body=body)]
+    for x in [X, X[:0]]:
+        proto = model(graph(nodes, {"x": x}, "y", {"yes": YES}), 16)
+        np.testing.assert_array_equal(tremula.Session(proto).run({"x": x})["y"], x, strict=True)
+
+
+def test_an_old_subgraph_lists_its_initializers_as_inputs():
+    branch = graph([node("Add", "x,one", "a")], {"one": f32(1)}, "a", {"one": f32(1)})
+    nodes = [node("If", "c", "y", then_branch=branch, else_branch=branch)]
+    proto = model(graph(nodes, {"x": X, "c": YES}, "y"), 8)
+    proto.ir_version = 3
+    np.testing.assert_array_equal(tremula.Session(proto).run({"x": X, "c": YES})["y"], X + 1)
+
+
+def test_a_sequence_holds_one_element_type():
+    inputs = {"x": X, "n": i64([1])}
+    nodes = [node("SequenceConstruct", "x,n", "s"), node("SequenceLength", "s", "y")]
+    with pytest.raises(tremula.Error, match="a sequence cannot hold both"):
+        tremula.Session(model(graph(nodes, inputs, "y"), 13)).run(inputs)
+
+
 def test_scan_along_other_axes_and_backwards():
     steps = [node("Add", "sum,column", "next"), node("Neg", "next", "seen")]
     body = graph(steps, {"sum": X[:, 0], "column": X[:, 0]}, "next,seen")

@@ -4,8 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use tremula_ir::{Error, Literal, Origin, Result};
 
-use crate::Operator;
 use crate::notes::Marks;
+use crate::{Declaration, Operator};
 
 /// Stands for one named value. Slots are numbered through the whole model, outer scopes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +22,8 @@ pub(crate) struct Body {
     pub outputs: Vec<Slot>,
     /// The values of enclosing graphs that it reads, in increasing order.
     pub captures: Vec<Slot>,
+    /// What a subgraph says of its outputs, which matters only if it is never run.
+    pub declared_outputs: Vec<Declaration>,
 }
 
 /// One node.
@@ -90,7 +92,7 @@ impl Body {
         let order = topological_order(&steps)?;
         let mut steps: Vec<_> = steps.into_iter().map(Some).collect();
         let steps = order.into_iter().filter_map(|index| steps[index].take()).collect();
-        Ok(Self { steps, inputs, outputs, captures })
+        Ok(Self { steps, inputs, outputs, captures, declared_outputs: Vec::new() })
     }
 
     /// Whether it may need a random key.

@@ -333,9 +333,10 @@ impl<'a> Frame<'a> {
         self.count_imported(1 + body.steps.len())?;
         self.values.borrow_mut().extend(body.inputs.iter().copied().zip(arguments));
         let origin = self.builder.owner().origin();
-        self.import(body, &body.outputs)?;
+        let outcome = self.import(body, &body.outputs);
         self.builder.owner().set_origin(origin);
-        let results = body.outputs.iter().map(|&slot| self.value(slot)).collect();
+        let results = outcome.and_then(|()| body.outputs.iter().map(|&x| self.value(x)).collect());
+        // A failed call is cleared too, or the next would take its values for its own.
         for slot in body.steps.iter().flat_map(Step::writes) {
             self.values.borrow_mut().remove(&slot);
         }

@@ -38,6 +38,6 @@ impl Refusals {
                 _ => write!(message, "\n  - {what}: {count} times, first at {place}"),
             };
         }
-        Err(Error::unsupported(message).hint("docs/onnx.md lists what is supported"))
+        Err(Error::unsupported(message).hint("docs/onnx-ops.md lists what is supported"))
     }
 }

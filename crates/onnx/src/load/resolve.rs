@@ -90,6 +90,8 @@ pub(super) struct Resolver<'a> {
     /// By domain, name and overload.
     functions: HashMap<[&'a str; 3], &'a FunctionProto>,
     reader: TensorReader<'a>,
+    /// Before IR version 4, a subgraph lists its initializers as inputs, though none is passed.
+    lists_initializers: bool,
     inlined_bytes: usize,
     /// One for each slot.
     pub constants: Vec<Option<Stored<'a>>>,
@@ -104,6 +106,7 @@ impl<'a> Resolver<'a> {
             opsets: &model.opset_import,
             functions: model.functions.iter().map(entry).collect(),
             reader,
+            lists_initializers: model.ir_version < 4,
             inlined_bytes: 0,
             constants: Vec::new(),
             refusals: Refusals::default(),
@@ -121,7 +124,14 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn subgraph(&mut self, graph: &'a GraphProto, outer: &Scope<'_, 'a>) -> Result<Body> {
-        self.graph(graph, &mut Scope::new(Some(outer), outer.context, outer.depth + 1)?)
+        let mut scope = Scope::new(Some(outer), outer.context, outer.depth + 1)?;
+        let mut body = self.graph(graph, &mut scope)?;
+        if self.lists_initializers {
+            body.inputs.retain(|input| self.constants[input.0].is_none());
+        }
+        let declare = |output| super::declaration(output, "output", &mut Refusals::default());
+        body.declared_outputs = graph.output.iter().map(declare).collect();
+        Ok(body)
     }
 
     fn graph(&mut self, graph: &'a GraphProto, scope: &mut Scope<'_, 'a>) -> Result<Body> {

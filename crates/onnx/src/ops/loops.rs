@@ -1,16 +1,16 @@
 //! `Loop` and `Scan`. Short ones are unrolled, so that shapes may depend on the iteration.
 
 use tremula_ir::ops::If;
-use tremula_ir::{Binary, DType, Error, Expr, Literal, Result, Scalar, Tensor, ensure};
+use tremula_ir::{Binary, DType, Error, Expr, Literal, Result, Scalar, Tensor, Type, ensure};
 
 use super::control::{Closure, subgraph};
 use super::looping::{Iteration, is_long, rolled};
 use super::util::{require_unrollable, select, shape_of_min_rank, stack, to_size};
 use super::{Operator, Outputs, VARIADIC, general, outputs};
-use crate::Mode;
 use crate::body::{Body, Slot};
 use crate::frame::{Knowledge, Value, examine};
 use crate::node::{Node, resolve_axis};
+use crate::{Declaration, Dim, Mode};
 
 pub(super) const OPERATORS: &[Operator] = &[
     general("Loop", 1, VARIADIC, repeat).with("body"),
@@ -46,19 +46,47 @@ impl<'p> Unrolled<'p> {
     /// If there was no iteration, `first` gives what the first would have been given.
     fn finish(self, first: impl FnOnce(&[Value]) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
         let Self { node, body, carried, collected } = self;
-        let no_rows = |row: &Value| {
-            let ty = row.to_tensor(node.builder())?.ty();
-            Ok(Tensor::zeros(ty.dtype, &[&[0], &ty.shape[..]].concat())?.into())
-        };
+        let no_rows =
+            |row: &Type| Ok(Tensor::zeros(row.dtype, &[&[0], &row.shape[..]].concat())?.into());
         let stacked: Result<Vec<Value>> = match collected.first() {
             Some(rows) if rows.is_empty() => {
-                let results = node.frame.probe(body, first(&carried)?)?;
-                results[carried.len()..].iter().map(no_rows).collect()
+                row_types(node, body, first(&carried)?, carried.len())?
+                    .iter()
+                    .map(no_rows)
+                    .collect()
             }
             _ => collected.iter().map(|rows| stack(rows, 0).map(Value::from)).collect(),
         };
         Ok([carried, stacked?].concat())
     }
+}
+
+/// The types of the outputs, after the `carried` ones, of a body that is never run.
+///
+/// It need not work on `arguments`: it may take the first row of nothing. Then its declarations
+/// serve, with zero for each free size.
+fn row_types(
+    node: Node<'_>,
+    body: &Body,
+    arguments: Vec<Value>,
+    carried: usize,
+) -> Result<Vec<Type>> {
+    let error = match node.frame.probe(body, arguments) {
+        Ok(results) => {
+            return results[carried..]
+                .iter()
+                .map(|x| Ok(x.to_tensor(node.builder())?.ty()))
+                .collect();
+        }
+        Err(error) => error,
+    };
+    let may_work_later = !node.frame.is_eager() && node.frame.wants() != Default::default();
+    let declared = |row: &Declaration| {
+        let size = |dim: &Dim| if let Dim::Fixed(size) = *dim { size } else { 0 };
+        Some(Type { dtype: row.dtype?, shape: row.shape.iter().flatten().map(size).collect() })
+    };
+    let types: Option<_> = body.declared_outputs[carried..].iter().map(declared).collect();
+    types.filter(|_| !may_work_later).ok_or(error)
 }
 
 /// Fails unless iteration `index` may be unrolled. A session runs a longer loop turn by turn.

@@ -40,6 +40,10 @@ fn content(node: Node<'_>) -> Result<Value> {
 
 fn sequence(items: &[Expr<'_>]) -> Result<Value> {
     require_unrollable(items.len(), "tensors in a sequence")?;
+    if let Some(pair) = items.windows(2).find(|pair| pair[0].dtype() != pair[1].dtype()) {
+        let (one, other) = (pair[0].dtype(), pair[1].dtype());
+        return Err(Error::invalid(format!("a sequence cannot hold both {one} and {other}")));
+    }
     Ok(Value::Sequence(items.iter().map(|item| item.id()).collect()))
 }
 

@@ -91,13 +91,11 @@ fn dynamic_matmul(node: Node<'_>) -> Result<Expr<'_>> {
 
 /// The result is in floats unless it has a scale.
 fn gemm(node: Node<'_>) -> Result<Expr<'_>> {
-    let matrix = |first: usize, flag| {
+    let matrix = |first: usize, flag| -> Result<_> {
         let ((x, zero), scale) = operand(node, [first, first + 1, first + 2])?;
         dims::<2>(x)?;
-        node.flag(flag)?
-            .then(|| x.transpose_matrices())
-            .unwrap_or(Ok(x))
-            .map(|x| ((x, zero), scale))
+        let x = if node.flag(flag)? { x.transpose_matrices()? } else { x };
+        Ok(((x, zero), scale))
     };
     let (left, right) = (matrix(0, "transA")?, matrix(3, "transB")?);
     let sums = integer_product(left.0, right.0)?;
