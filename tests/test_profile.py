@@ -78,6 +78,12 @@ def test_a_gradient_is_charged_to_its_layer():
     assert layers["the optimizer"]["seconds"] > 0
 
 
+def test_a_gradient_that_tensorflow_nests_under_its_op_is_charged_to_the_layer():
+    names = ["net/dense/MatMul", "gradient_tape/net/dense/MatMul/MatMul_1", "net/dense/inner/Mul"]
+    layers = session(names).profile(batch(32), runs=1).layers
+    assert list(layers) == ["net/dense", "net/dense/inner"]
+
+
 @pytest.mark.parametrize("options", [{}, {"replicas": 2, "shard_optimizer": True}])
 def test_profiling_leaves_a_trainer_as_it_was(options):
     profiled, plain = (scaled(convolutional(), **options) for _ in range(2))
@@ -85,6 +91,38 @@ def test_profiling_leaves_a_trainer_as_it_was(options):
         profiled.profile(images(4), runs=2)
         assert profiled.step(images(4, step)) == plain.step(images(4, step))
     assert snapshot(profiled) == snapshot(plain)
+
+
+def test_the_steps_of_a_profile_cannot_diverge():
+    loss = tremula.MSE("logits")
+    steep = tremula.Trainer(chain(LAYERS), loss, tremula.SGD(3.0))
+    data = {"x": np.ones((4, 8), np.float32), "labels": np.zeros((4, 8), np.float32)}
+    assert steep.profile(data, runs=20).seconds > 0
+    with pytest.raises(tremula.Error, match="the loss is"):
+        [steep.step(data) for _ in range(20)]
+
+
+def test_profiling_takes_none_of_a_sessions_random_numbers():
+    x, y = (declare(name, "float32", [4]) for name in "xy")
+    model = make_model([helper.make_node("RandomNormalLike", ["x"], ["y"])], [x], [y])
+    profiled, plain, data = tremula.Session(model), tremula.Session(model), {"x": [0, 0, 0, 0]}
+    for _ in range(2):
+        summary = str(profiled.profile(data, runs=2, host_memory=1))
+        np.testing.assert_array_equal(profiled.run(data)["y"], plain.run(data)["y"])
+    assert re.search("no remedy could be tried: .*; at RandomNormalLike", summary)
+    assert re.search("No IPU estimate: .*random ops", summary)
+    with pytest.raises(tremula.Error, match="ask for at least one"):
+        profiled.profile(data, runs=0)
+
+
+def test_with_no_runs_a_profile_has_the_same_memory_and_estimate():
+    for subject, data in [(session(), batch(32)), (trainer(chain(LAYERS)), chain_batch())]:
+        planned, run = (subject.profile(data, runs=runs, host_memory=1) for runs in [0, 1])
+        assert planned.ipu_cycles == run.ipu_cycles
+        assert planned.peak_bytes == pytest.approx(run.peak_bytes, abs=64)
+        assert (planned.seconds, figures_of(planned)["time"]) == (0, None)
+        assert "OVER the budget" in str(planned)
+        assert "measured" not in str(planned)
 
 
 def test_recomputation_lowers_the_live_peak_and_shows_as_a_pass():
@@ -121,6 +159,30 @@ def test_the_chip_and_the_size_of_a_model_decide_the_estimate():
     assert 0 < mk2.ipu_cycles != mk1.ipu_cycles
     assert "uncalibrated" in str(mk2)
     assert figures_of(mk1)["ipu"]["Ok"]["machine"]["tiles"] == 1216
+
+
+def test_a_product_of_bytes_is_estimated_as_one_of_float16():
+    def compute_cycles(op, left, right, result):
+        x, y = declare("x", left, [64, 256]), declare("y", result, [64, 256])
+        weights = {"w": np.ones((256, 256), right)}
+        model = make_model([helper.make_node(op, ["x", "w"], ["y"])], [x], [y], weights)
+        profile = tremula.Session(model).profile({"x": np.ones((64, 256), left)}, runs=0)
+        return figures_of(profile)["ipu"]["Ok"]["cycles"]["compute"]
+
+    halves = compute_cycles("MatMul", *["float16"] * 3)
+    assert compute_cycles("MatMulInteger", "uint8", "int8", "int32") == pytest.approx(halves, 0.1)
+
+
+def test_neither_transfers_nor_the_c600_count_as_calibrated():
+    def calibrated(chip):
+        profile = session().profile(batch(32), runs=0, ipu=chip)
+        cycles = figures_of(profile)["ipu"]["Ok"]["cycles"]
+        share = re.search(r"(\d+)% of the cycles", " ".join(str(profile).split()))[1]
+        return int(share), 100 * (1 - cycles["host"] / sum(cycles.values()))
+
+    share, on_chip = calibrated("mk2")
+    assert 0 < share <= on_chip + 0.5 < 100
+    assert calibrated("c600")[0] == 0
 
 
 def test_a_host_budget_is_met_or_names_the_largest_tensors():
@@ -184,7 +246,9 @@ def test_a_model_with_nothing_to_do_has_a_profile():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"runs": 0}, "runs must be at least 1"),
+        ({"runs": -1}, "runs"),
+        ({"ipus": 0}, "from 1 to 1024"),
+        ({"ipus": 5000}, "from 1 to 1024"),
         ({"ipus": -1}, "ipus"),
         ({"ipu": "mk3"}, "mk3"),
         ({"memory_proportion": float("nan")}, "above 0 and at most 1"),

@@ -5,10 +5,9 @@ from typing import Literal, NamedTuple
 
 from . import _native
 from ._estimate import IpuSettings, ipu_settings_of
-from ._exceptions import popart_exception
 from ._logging import getLogger
 from ._options import SessionOptions, asks_for_half, cache_key, flag
-from ._profiling import new_folder, profiling_of
+from ._profiling import TIMERS, new_folder, profiling_of
 
 
 class Settings(NamedTuple):
@@ -73,10 +72,9 @@ def settings_of(options: SessionOptions, *cache_variables: str) -> Settings:
     """Of the environment variables that name a cache, the first that is set overrides `options`."""
     folders = [os.environ.get(name) for name in (*cache_variables, "POPART_CACHE_DIR")]
     folders.append((options.cachePath or ".") if options.enableEngineCaching else None)
-    try:
-        profiling = profiling_of(options.engineOptions)
-    except ValueError as error:
-        raise popart_exception(str(error)) from None
+    for timer in TIMERS:
+        flag(options, f"engineOptions:{timer}")  # Refuses a wrong value.
+    profiling = profiling_of(options.engineOptions)
     checks = options.enableFloatingPointChecks
     rounding = flag(options, "engineOptions:prng.enableStochasticRounding")
     return Settings(

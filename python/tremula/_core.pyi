@@ -36,7 +36,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        """The measured mean time of a run."""
+        """The measured mean time of a run. It is 0 with `runs=0`."""
     @property
     def layers(self) -> dict[str, dict[str, float]]:
         """For each layer's name, its measured `seconds`, and its `flops` and `bytes`, in a run."""

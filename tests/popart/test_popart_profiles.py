@@ -64,15 +64,30 @@ def test_nothing_is_written_unless_it_is_asked_for(step, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_wrong_report_options_are_refused(monkeypatch, tmp_path):
-    with pytest.raises(popart.popart_exception, match=r"autoReport\.all should be"):
-        session_of(engineOptions={"autoReport.all": "yes"})
-    (tmp_path / "file").touch()
-    with pytest.raises(popart.popart_exception, match="file/inference"):
-        session_of(engineOptions={"autoReport.all": "true", "autoReport.directory": "file"})
+def test_wrong_report_options_only_warn(step, monkeypatch, caplog, tmp_path):
+    step(session_of(engineOptions={"autoReport.all": "yes"}), FEEDS)
+    assert "autoReport.all should be" in caplog.text
     monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", "{autoReport.all: true}")
-    with pytest.raises(popart.popart_exception, match="POPLAR_ENGINE_OPTIONS should be a JSON"):
-        session_of()
+    step(session_of(), FEEDS)
+    assert "POPLAR_ENGINE_OPTIONS should be a JSON" in caplog.text
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(popart.popart_exception, match=r"debug\.instrument.* should be"):
+        session_of(engineOptions={"debug.instrument": "yes"})
+
+
+def test_a_folder_that_cannot_be_written_warns_once(step, capfd, tmp_path):
+    (tmp_path / "file").touch()
+    session = session_of(engineOptions={"autoReport.all": "true", "autoReport.directory": "file"})
+    for _ in range(2):
+        step(session, FEEDS)
+    assert len(re.findall("not written.*file/inference", capfd.readouterr().err)) == 1
+
+
+@pytest.mark.parametrize("wanted", ["true", "false"])
+def test_a_program_runs_in_a_folder_that_is_gone(step, capfd, tmp_path, wanted):
+    tmp_path.rmdir()
+    step(session_of(engineOptions={"autoReport.all": wanted}), FEEDS)
+    assert ("not written" in capfd.readouterr().err) == (wanted == "true")
 
 
 def test_the_cycle_count_is_the_estimate_that_the_report_has(step):

@@ -54,7 +54,7 @@ constants! {
 /// The labels of an estimate with these layers.
 pub(crate) fn accuracy(layers: &[Layer]) -> Vec<Accuracy> {
     let cycles = |layer: &Layer| layer.cycles.total() as f64;
-    let covered: f64 = layers.iter().filter(|layer| layer.calibrated).map(cycles).sum();
+    let covered: f64 = layers.iter().map(|layer| layer.calibrated_cycles as f64).sum();
     let covered = 100.0 * covered.abs() / layers.iter().map(cycles).sum::<f64>().max(1.0);
     let measured = |figure: &str, error: f64| Accuracy {
         figure: figure.to_owned(),
@@ -69,8 +69,8 @@ pub(crate) fn accuracy(layers: &[Layer]) -> Vec<Accuracy> {
         median_error_percent: None,
         label: format!(
             "Totals for a whole model are uncalibrated estimates, as are other ops, half partials, \
-             proportions other than 0.6, links and remedies. {covered:.0}% of the cycles here are \
-             in calibrated layers."
+             8-bit types, proportions other than 0.6, the C600, transfers and remedies. \
+             {covered:.0}% of the cycles here are calibrated."
         ),
     };
     vec![

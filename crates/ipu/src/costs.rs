@@ -11,7 +11,7 @@ use crate::planner::{self, Plan, Problem};
 use crate::product::Shape;
 use crate::settings::is_gradient;
 use crate::trace::{Action, Step, Trace, is_view, widens};
-use crate::{Cycles, Model, Settings};
+use crate::{Chip, Cycles, Model, Settings};
 
 /// An arithmetic instruction takes a vector of 8 bytes, and its loads and its store another cycle.
 const STREAMED_BYTES_PER_CYCLE: f64 = 4.0;
@@ -114,9 +114,11 @@ impl Coster<'_> {
         let is_half = match (&node.op, dtype == graph.ty(node.operands[0]).dtype) {
             (Op::HalfProduct(_), _) => true,
             _ if dtype.is_tiny() => true,
+            _ if !dtype.is_float() => false,
             (_, false) => false,
             _ => own.half_partials.unwrap_or(settings.half_partials.get(is_convolution)),
         };
+        // The matrix unit takes only floats, so bytes are multiplied as float16.
         let least_bytes = if dtype.is_tiny() { machine.least_element_bytes() } else { 2 };
         let element_bytes = settings.element_bytes(dtype).max(least_bytes);
         let operands = node.operands.iter().map(|&x| graph.ty(x).count() as u64 * element_bytes);
@@ -127,8 +129,10 @@ impl Coster<'_> {
             rearranged_bytes: if is_gradient(&node.origin) { operands.sum() } else { 0 },
             tile_limit: (proportion * machine.tile_bytes as f64) as u64,
         };
-        let is_calibrated =
-            dtype.is_float() && problem.partial_bytes == 4 && proportion == CALIBRATED_PROPORTION;
+        let is_calibrated = dtype.is_float()
+            && problem.partial_bytes == 4
+            && proportion == CALIBRATED_PROPORTION
+            && machine.chip != Chip::C600;
         let plan = *self.plans.entry(problem).or_insert_with_key(|x| planner::plan(x, self.model));
         Cost {
             cycles: plan.cycles(),

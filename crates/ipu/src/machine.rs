@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tremula_ir::{Error, Result};
 
 /// The worker threads of a tile, which take turns.
@@ -20,7 +20,7 @@ const LEAST_TILE_BYTES: u64 = 128;
 const VECTOR_BYTES: u64 = 8;
 
 /// A generation of the IPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub enum Chip {
     /// The first, `ipu1`.
     Mk1,
@@ -34,9 +34,6 @@ pub enum Chip {
 }
 
 impl Chip {
-    /// Every generation.
-    pub const ALL: [Self; 4] = [Self::Mk1, Self::Mk2, Self::Bow, Self::C600];
-
     /// What it is called in a report.
     pub fn name(self) -> &'static str {
         match self {
@@ -76,7 +73,7 @@ impl FromStr for Chip {
 }
 
 /// One IPU.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Machine {
     /// Its generation.
     pub chip: Chip,
@@ -101,11 +98,6 @@ pub(crate) struct MatrixUnit {
 }
 
 impl Machine {
-    /// The memory of all its tiles.
-    pub fn bytes(&self) -> u64 {
-        self.tile_bytes * self.tiles as u64
-    }
-
     pub(crate) fn compute_tiles(&self) -> u64 {
         (self.tiles - self.io_tiles) as u64
     }

@@ -30,7 +30,7 @@ impl Shape {
         let operand = |index: usize| &graph.ty(node.operands[index]).shape[..];
         let result = &graph.ty(*node.results.first()?).shape;
         let shape = match &node.op {
-            Op::MatMul(_) | Op::HalfProduct(_) => {
+            Op::MatMul(_) | Op::HalfProduct(_) | Op::ByteProduct(_) => {
                 let (batch, &[rows, columns]) = result.split_last_chunk()?;
                 let (rows, columns, terms) = (rows as u64, columns as u64, *operand(0).last()?);
                 let axes = SmallVec::new();

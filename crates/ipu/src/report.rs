@@ -1,11 +1,11 @@
 //! An estimate, as plain data.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::Machine;
 
 /// What one run of a program would cost on the IPUs of one replica. No figure is a measurement.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Estimate {
     /// Each of the IPUs.
     pub machine: Machine,
@@ -45,7 +45,7 @@ impl Estimate {
 }
 
 /// The memory and the work of one IPU.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Ipu {
     /// What is held for the whole run, over all tiles.
     pub always_live_bytes: u64,
@@ -70,7 +70,7 @@ pub struct Ipu {
 }
 
 /// What a piece of an IPU's memory is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Use {
     /// Variables and constants of the model.
@@ -97,25 +97,13 @@ impl Use {
         Self::Temporary,
         Self::Code,
     ];
-
-    /// What it is called in a report.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Weights => "weights",
-            Self::OptimizerState => "optimizer state",
-            Self::Activations => "activations and gradients",
-            Self::Stashes => "pipeline stashes",
-            Self::Temporary => "temporary",
-            Self::Code => "code",
-        }
-    }
 }
 
 /// Bytes for each [`Use`], in the order of [`Use::ALL`].
 pub type Breakdown = Vec<(Use, u64)>;
 
 /// A tensor in an IPU's memory.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct LiveTensor {
     /// A variable's name, or the place in the user's model that makes it.
     pub name: String,
@@ -128,7 +116,7 @@ pub struct LiveTensor {
 }
 
 /// Cycles, by what they are spent on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Cycles {
     /// Computing.
     pub compute: u64,
@@ -161,7 +149,7 @@ impl Cycles {
 }
 
 /// What one place in the user's model costs.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Layer {
     /// The description of its nodes' origin, as the host's plan has it.
     pub name: String,
@@ -173,12 +161,12 @@ pub struct Layer {
     pub temporary_tile_bytes: u64,
     /// How its costliest product is split over tiles, if it has one.
     pub split: Option<String>,
-    /// Whether most of its cycles are in products of a kind that was calibrated.
-    pub calibrated: bool,
+    /// Those of its cycles that products of a calibrated kind spend on the chip.
+    pub calibrated_cycles: u64,
 }
 
 /// How far one kind of figure can be trusted.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Accuracy {
     /// Which figures.
     pub figure: String,
@@ -189,7 +177,7 @@ pub struct Accuracy {
 }
 
 /// A change that lowers the fullest tile, as planning again with it has shown.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Remedy {
     /// What to do, such as "lower the available memory proportion to 0.2".
     pub change: String,

@@ -137,7 +137,7 @@ impl Settings {
     }
 
     /// Every available memory proportion that is set.
-    pub fn proportions(&self) -> impl Iterator<Item = f64> {
+    fn proportions(&self) -> impl Iterator<Item = f64> {
         let ForProducts { matmuls, convolutions } = self.memory_proportion;
         let of_layers = self.layers.values().filter_map(|layer| layer.memory_proportion);
         let of_ipus = self.ipu_proportions.values().copied();

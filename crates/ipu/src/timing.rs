@@ -87,7 +87,9 @@ fn layer(steps: &[(&Step, &Cost)]) -> Layer {
     let (mut cycles, mut calibrated) = (Cycles::default(), Cycles::default());
     for (step, cost) in steps {
         cycles += in_a_run(step, cost);
-        calibrated += if cost.is_calibrated { in_a_run(step, cost) } else { Cycles::default() };
+        if cost.is_calibrated {
+            calibrated += Cycles { links: 0, host: 0, ..in_a_run(step, cost) };
+        }
     }
     let plans = steps.iter().filter_map(|(_, cost)| cost.plan);
     Layer {
@@ -96,6 +98,6 @@ fn layer(steps: &[(&Step, &Cost)]) -> Layer {
         cycles,
         temporary_tile_bytes: steps.iter().map(|(_, cost)| cost.temporary_bytes).max().unwrap_or(0),
         split: plans.max_by_key(|plan| plan.cycles().total()).map(|plan| plan.split.to_string()),
-        calibrated: calibrated.total() > cycles.total() / 2,
+        calibrated_cycles: calibrated.total(),
     }
 }

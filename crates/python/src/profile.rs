@@ -18,7 +18,7 @@ pub struct Profile(pub tremula::Profile);
 
 #[pymethods]
 impl Profile {
-    /// The measured mean time of a run.
+    /// The measured mean time of a run. It is 0 with `runs=0`.
     #[getter]
     fn seconds(&self) -> f64 {
         self.0.time().as_secs_f64()

@@ -42,6 +42,7 @@ impl Staged {
 
 struct Run<'a> {
     session: &'a Session,
+    draws: &'a AtomicU64,
     recorder: RefCell<Option<&'a mut Recorder>>,
 }
 
@@ -58,7 +59,7 @@ impl Backend for Run<'_> {
     }
 
     fn next_key(&self) -> Result<Tensor> {
-        let (seed, draws) = (self.session.options.seed, &self.session.staged.draws);
+        let (seed, draws) = (self.session.options.seed, self.draws);
         let words = philox([seed as u32, (seed >> 32) as u32], draws.fetch_add(1, Relaxed));
         Tensor::new(&[2], &words[..2])
     }
@@ -72,7 +73,10 @@ impl Session {
     ) -> Result<Vec<Datum>> {
         let inputs = inputs.iter().map(|(name, x)| Ok((*name, x.try_map(TensorRef::to_tensor)?)));
         let inputs = inputs.collect::<Result<_>>()?;
-        let run = Run { session: self, recorder: RefCell::new(recorder) };
+        // A run that is only measured leaves the session's random numbers to later runs.
+        let own_draws = AtomicU64::new(self.staged.draws.load(Relaxed));
+        let draws = if recorder.is_some() { &own_draws } else { &self.staged.draws };
+        let run = Run { session: self, draws, recorder: RefCell::new(recorder) };
         catch_panic(|| self.staged.stages.run(&self.model, &run, inputs))
     }
 }

@@ -27,9 +27,9 @@ pub(super) struct Profile {
     /// Profile a training step, and not inference
     #[arg(long)]
     training: bool,
-    /// How many runs to time [default: as many as take a second]
+    /// How many runs to time, or 0 only to plan [default: as many as take a second]
     #[arg(long, value_name = "N")]
-    runs: Option<NonZeroUsize>,
+    runs: Option<usize>,
     /// Also write the profile as a page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -71,7 +71,7 @@ impl Profile {
 
     fn options(&self) -> ProfileOptions {
         let mut options = ProfileOptions::new();
-        options = self.runs.map(usize::from).into_iter().fold(options, ProfileOptions::runs);
+        options = self.runs.into_iter().fold(options, ProfileOptions::runs);
         options = self.ipu.as_deref().into_iter().fold(options, ProfileOptions::ipu);
         options = self.ipus.map(usize::from).into_iter().fold(options, ProfileOptions::ipus);
         options = self.host_memory.into_iter().fold(options, ProfileOptions::host_memory);

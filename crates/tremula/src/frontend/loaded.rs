@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tremula_base::interrupt;
 use tremula_compiler::Options;
 use tremula_ir::{Buffer, Error, Program, Result, Tensor};
 use tremula_mpi::Launch;
@@ -93,8 +94,8 @@ impl Loaded {
             prefetch_depth: settings.prefetch_depth,
             records: Records::new(settings),
         };
-        loaded.write_files()?;
-        Ok(loaded)
+        loaded.write_files();
+        interrupt::check().map(|()| loaded)
     }
 
     /// The plan.

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tremula_base::{Error, Result, interrupt};
 use tremula_ipu::Estimate;
@@ -10,6 +10,7 @@ use tremula_ipu::Estimate;
 use super::report::{Report, Sections};
 use super::transfers::TransferTimes;
 use super::{Loaded, Settings};
+use crate::panics::catch_panic;
 use crate::profile::{Figures, Profile, Recorder};
 
 /// What a program has noted of its runs.
@@ -21,6 +22,7 @@ pub(super) struct Records {
     folder: Option<PathBuf>,
     /// How many of the recorder's runs the files have.
     written_runs: usize,
+    has_warned: bool,
     estimate: OnceCell<Result<Estimate, String>>,
 }
 
@@ -31,6 +33,7 @@ impl Records {
             transfers: None,
             folder: settings.profile_dir.clone(),
             written_runs: 0,
+            has_warned: false,
             estimate: OnceCell::new(),
         }
     }
@@ -81,17 +84,25 @@ impl Loaded {
         }
     }
 
-    /// A run has happened by now, so a failure is no reason to stop.
     fn update_files(&mut self) {
         if self.records.written_runs < self.records.runs() && self.state.require_own().is_ok() {
-            self.write_files().unwrap_or_else(|error| log::warn!("no new profile: {error}"));
+            self.write_files();
         }
     }
 
-    /// Writes the three forms of the profile, if the settings name a folder.
-    pub(super) fn write_files(&mut self) -> Result<()> {
+    /// Writes the profile, if the settings name a folder. A failure is no reason to stop a program.
+    pub(super) fn write_files(&mut self) {
         self.records.written_runs = self.records.runs();
-        let Some(folder) = &self.records.folder else { return Ok(()) };
+        let Some(folder) = &self.records.folder else { return };
+        if let Err(error) = catch_panic(|| self.write_into(folder))
+            && interrupt::check().is_ok()
+            && !std::mem::replace(&mut self.records.has_warned, true)
+        {
+            log::warn!("the profile is not written: {error}");
+        }
+    }
+
+    fn write_into(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)
             .map_err(|cause| Error::io(format_args!("create {}", folder.display()), cause))?;
         let profile = Profile(Box::new(self.figures()?));
@@ -111,11 +122,8 @@ impl Loaded {
     }
 
     fn figures(&self) -> Result<Figures> {
-        let mut unused = Recorder::default();
-        let recorder = self.records.timed_runs().unwrap_or_else(|| {
-            unused.include(&self.executable, self.local_replicas());
-            &unused
-        });
+        let untimed = Recorder::before_running(&self.executable, self.local_replicas());
+        let recorder = self.records.timed_runs().unwrap_or(&untimed);
         let name = self.records.folder.as_ref().and_then(|folder| folder.file_name());
         let title = name.map_or("a program".into(), |name| name.to_string_lossy());
         let inputs = self.plan().streams.iter().filter(|stream| !stream.to_host);

@@ -9,6 +9,9 @@ use tremula_ipu::Estimate;
 use super::Cost;
 use super::steps::{Pass, StepRow};
 
+/// What TensorFlow puts before the name of a gradient.
+const TAPE: &str = "gradient_tape/";
+
 /// What one layer of a model costs in a run, with its gradient.
 ///
 /// A layer is the nodes whose names share a path, such as `/encoder/layer.0/output/dense`, or else
@@ -49,17 +52,27 @@ impl LayerProfile {
 pub(super) fn group(steps: &mut [StepRow], estimate: Option<&Estimate>) -> Vec<LayerProfile> {
     let mut layers = IndexMap::<String, LayerProfile>::new();
     for step in steps {
-        let entry = layers.entry(layer_name(&step.origin));
+        let entry = layers.entry(layer_among(&layers, &step.origin));
         step.layer = entry.index();
         let layer = entry.or_default();
         layer.cost.add(step.cost);
         layer.pass_seconds[step.pass as usize] += step.cost.seconds;
     }
     for place in estimate.iter().flat_map(|x| &x.layers).filter(|x| x.cycles.total() > 0) {
-        let cycles = &mut layers.entry(layer_name(&place.name)).or_default().ipu_cycles;
+        let cycles = &mut layers.entry(layer_among(&layers, &place.name)).or_default().ipu_cycles;
         *cycles = Some(cycles.unwrap_or(0).saturating_add(place.cycles.total()));
     }
     layers.into_iter().map(|(name, layer)| LayerProfile { name, ..layer }).collect()
+}
+
+/// TensorFlow nests some gradients under their forward op, and so one level below their layer.
+fn layer_among(known: &IndexMap<String, LayerProfile>, origin: &str) -> String {
+    let name = layer_name(origin);
+    let may_be_nested = origin.contains(TAPE) && !known.contains_key(&name);
+    match name.rsplit_once('/') {
+        Some((outer, _)) if may_be_nested && known.contains_key(outer) => outer.to_owned(),
+        _ => name,
+    }
 }
 
 /// The layer of the place that `origin` describes.
@@ -67,7 +80,8 @@ fn layer_name(origin: &str) -> String {
     let origin = without_advice(origin).trim_start_matches("the gradient of ");
     let (kind, rest) = origin.split_once(' ').unwrap_or((origin, ""));
     match kind {
-        "" => "unnamed steps".to_owned(),
+        // What a loop carries has no name.
+        _ if kind.is_empty() || origin == r#"output """# => "unnamed steps".to_owned(),
         "the" if rest.starts_with("update of ") => "the optimizer".to_owned(),
         "input" | "output" | "anchor" | "graph" | "the" => origin.to_owned(),
         _ => match (rest.strip_prefix("in "), quoted(rest)) {
@@ -91,7 +105,7 @@ pub(super) fn without_advice(origin: &str) -> &str {
 
 /// A node's name without its last part, unless nothing else is there.
 fn scope_of(name: &str) -> &str {
-    let name = name.trim_start_matches("gradient_tape/");
+    let name = name.trim_start_matches(TAPE);
     name.rsplit_once('/').map(|x| x.0).filter(|scope| !scope.is_empty()).unwrap_or(name)
 }
 
@@ -129,6 +143,7 @@ mod tests {
             (r#"the update of "fc.weight""#, "the optimizer"),
             ("the loss, whose labels must be from 0 to 9", "the loss"),
             (r#"output "a/b""#, r#"output "a/b""#),
+            (r#"output """#, "unnamed steps"),
             (r#"Add """#, r#"Add """#),
             (r#"Add "unfinished\"#, r#"Add "unfinished\"#),
         ] {

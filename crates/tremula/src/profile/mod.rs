@@ -47,7 +47,7 @@ use crate::rename::write_durably;
 pub struct Profile(pub(crate) Box<Figures>);
 
 impl Profile {
-    /// The measured mean time of a run.
+    /// The measured mean time of a run. It is zero if no run was asked for.
     pub fn time(&self) -> Duration {
         Duration::from_secs_f64(self.0.time.as_ref().map_or(0.0, |time| time.seconds))
     }
@@ -90,6 +90,11 @@ impl Profile {
 fn write(path: &Path, text: &str) -> Result<()> {
     write_durably(path, |file| file.write_all(text.as_bytes()))
         .map_err(|cause| Error::io(format_args!("write {}", path.display()), cause))
+}
+
+/// An error's message, place and hint, as a reason that a report can quote.
+fn on_one_line(error: &str) -> String {
+    error.lines().map(str::trim).collect::<Vec<_>>().join("; ")
 }
 
 impl Display for Profile {
@@ -159,6 +164,7 @@ impl Figures {
         let (memory, timeline) = (Memory::new(recorder, &steps), Timeline::new(recorder, &steps));
         let inputs: Vec<_> = inputs.map(|(name, ty)| format!("{name}: {ty}")).collect();
         let inputs = if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") };
+        let ipu = ipu.map_err(|why| on_one_line(&why));
         Self { title: title.to_owned(), inputs, time, steps, layers, memory, timeline, ipu }
     }
 

@@ -38,7 +38,8 @@ impl ProfileOptions {
 
     /// Times this many runs, after one that warms up.
     ///
-    /// The default is as many as take a second, and at least 3. In a job it is 3.
+    /// The default is as many as take a second, and at least 3. In a job it is 3. With 0 the model
+    /// is compiled but never run, which gives the memory and the estimate, and no times or FLOPs.
     pub fn runs(self, runs: usize) -> Self {
         Self { runs: Some(runs), ..self }
     }
@@ -67,10 +68,6 @@ impl ProfileOptions {
     /// Checks the options, and gives those of the estimate.
     pub(crate) fn checked(&self) -> Result<Settings> {
         let default = Settings::default();
-        if self.runs == Some(0) || self.ipus == Some(0) {
-            let name = if self.runs == Some(0) { "runs" } else { "ipus" };
-            return Err(Error::input(format!("{name} must be at least 1")));
-        }
         if let Some(wrong) = self.memory_proportion.filter(|&x| !(x > 0.0 && x <= 1.0)) {
             return Err(Error::input(format!(
                 "the memory proportion must be above 0 and at most 1, not {wrong}"
@@ -79,7 +76,13 @@ impl ProfileOptions {
         let memory_proportion =
             self.memory_proportion.map_or(default.memory_proportion, Into::into);
         let chip = self.ipu.as_deref().map_or(Ok(default.chip), str::parse)?;
-        Ok(Settings { chip, ipus: self.ipus, memory_proportion, ..default })
+        let settings = Settings { chip, ipus: self.ipus, memory_proportion, ..default };
+        settings.machine().map(|_| settings)
+    }
+
+    /// Whether nothing is to be run.
+    pub(crate) fn only_plans(&self) -> bool {
+        self.runs == Some(0)
     }
 
     /// Warms up, and records runs. The processes of a job must not count them by their own clocks.

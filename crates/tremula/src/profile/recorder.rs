@@ -37,6 +37,13 @@ pub(crate) struct Run {
 }
 
 impl Recorder {
+    /// One that has the plan of `executable`, and no runs.
+    pub fn before_running(executable: &Executable, replicas: usize) -> Self {
+        let mut recorder = Self::default();
+        recorder.include(executable, replicas);
+        recorder
+    }
+
     /// Times `work` as one run. It should hand the recorder to each execution of a plan.
     pub fn run<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let start = Instant::now();
@@ -53,7 +60,7 @@ impl Recorder {
     }
 
     /// The index of the executable's plan, which is added if it is new.
-    pub fn include(&mut self, executable: &Executable, replicas: usize) -> usize {
+    fn include(&mut self, executable: &Executable, replicas: usize) -> usize {
         let plan = executable.shared_plan();
         self.plans.iter().position(|known| Arc::ptr_eq(&known.plan, plan)).unwrap_or_else(|| {
             let tallies = plan.segments.iter().map(|x| vec![Tally::default(); x.steps.len()]);

@@ -88,12 +88,13 @@ fn totals(time: &Time, rows: &[StepRow]) -> String {
     }
     let whole = Cost { seconds: time.seconds, ..time.steps };
     let rates = [
-        ("compute", "GFLOP/s", whole.flop_rate(), Some(time.machine.flop_rate)),
-        ("traffic", "GB/s", whole.byte_rate(), time.machine.byte_rate),
+        ("compute", "GFLOP/s", "float32", whole.flop_rate(), Some(time.machine.flop_rate)),
+        ("traffic", "GB/s", "memory's", whole.byte_rate(), time.machine.byte_rate),
     ];
-    for (name, unit, rate, peak) in rates {
+    for (name, unit, kind, rate, peak) in rates {
         let Some(rate) = rate else { continue };
-        let against = |peak| format!("{} of the peak of {}", percent(rate, peak), giga(Some(peak)));
+        let against =
+            |peak| format!("{} of the {kind} peak of {}", percent(rate, peak), giga(Some(peak)));
         let rate = format!("{} {unit}", giga(Some(rate)));
         table.row([name, &rate, &peak.map(against).unwrap_or_default()]);
     }

@@ -92,7 +92,7 @@ impl Trace {
             ends[layer.ipu] = start.saturating_add(layer.cycles.total());
             self.name(track, || format!("IPU {} (estimated)", layer.ipu))?;
             let details = json!({
-                "estimated cycles": layer.cycles, "calibrated": layer.calibrated,
+                "estimated cycles": layer.cycles, "calibrated cycles": layer.calibrated_cycles,
                 "split": layer.split,
             });
             let span = (nanoseconds(start), nanoseconds(ends[layer.ipu]));

@@ -25,7 +25,8 @@ impl Trainer {
         let (batch, job) = (Batch::new(&tensors), self.task.team.job.clone());
         let saved = options.checked().and_then(|_| {
             self.prepare(&batch)?;
-            self.store.state.buffers().iter().map(|x| Buffer::copy_of(x)).collect()
+            let changed = self.store.state.buffers().iter().filter(|_| !options.only_plans());
+            changed.map(|x| Buffer::copy_of(x)).collect()
         });
         let (saved, steps): (Vec<Buffer>, _) = (job.after_exchanges(saved)?, self.steps);
         let recorder = self.record(&batch, options);
@@ -50,8 +51,15 @@ impl Trainer {
     }
 
     fn record(&mut self, batch: &Batch<'_>, options: &ProfileOptions) -> Result<Recorder> {
+        if options.only_plans() {
+            return self.prepare(batch);
+        }
         let is_job = self.processes() > 1;
-        options.record(is_job, |recorder| self.train_on(batch, Some(recorder)).map(drop))
+        // Hundreds of real updates on one batch could diverge. Those of no size take as long.
+        self.rules.holds_weights = true;
+        let recorder = options.record(is_job, |x| self.train_on(batch, Some(x)).map(drop));
+        self.rules.holds_weights = false;
+        recorder
     }
 
     fn profile_of(

@@ -20,7 +20,9 @@ pub(super) struct Rules {
     pub optimizer: Optimizer,
     /// What programs are made for, with the peak learning rates.
     pub lowered: train::Optimizer,
-    /// The same with the rates of a step.
+    /// Whether every rate is 0 for now.
+    pub holds_weights: bool,
+    /// `lowered` with the rates of a step.
     scheduled: train::Optimizer,
     /// The factor on the rates in the last step, and that step's numbers.
     latest: Option<(f64, Tensor)>,
@@ -55,7 +57,8 @@ impl Rules {
             ..train::Optimizer::new(rule(own), decay, settings(own))
         };
         lowered.hyper_parameters()?;
-        Ok(Self { optimizer, scheduled: lowered.clone(), lowered, latest: None })
+        let scheduled = lowered.clone();
+        Ok(Self { optimizer, lowered, holds_weights: false, scheduled, latest: None })
     }
 
     /// Fails unless `other` differs only in numbers that a compiled step is given.
@@ -79,7 +82,7 @@ impl Rules {
 
     /// The last input of the step that follows `steps` earlier ones.
     pub fn numbers_at(&mut self, steps: u64) -> Result<Tensor> {
-        let factor = self.factor_at(steps);
+        let factor = if self.holds_weights { 0.0 } else { self.factor_at(steps) };
         if let Some((_, numbers)) = self.latest.as_ref().filter(|(last, _)| *last == factor) {
             return Ok(numbers.clone());
         }

@@ -350,8 +350,11 @@ impl Trainer {
     }
 
     /// Compiles the training step for `batch`, which may lay the state out anew.
-    pub(super) fn prepare(&mut self, batch: &Batch<'_>) -> Result<()> {
-        self.plan_for(Purpose::Train, batch).map(drop)
+    ///
+    /// The result has its plan, and no runs.
+    pub(super) fn prepare(&mut self, batch: &Batch<'_>) -> Result<Recorder> {
+        let plan = self.plan_for(Purpose::Train, batch)?;
+        Ok(Recorder::before_running(&plan.executable, plan.replicas))
     }
 
     fn plan_for(&mut self, purpose: Purpose, batch: &Batch<'_>) -> Result<Arc<Plan>> {

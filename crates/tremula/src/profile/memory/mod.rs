@@ -14,7 +14,7 @@ use self::lifetimes::Schedule;
 use super::layers::without_advice;
 use super::recorder::Recorded;
 use super::steps::Steps;
-use super::{ProfileOptions, Recorder};
+use super::{ProfileOptions, Recorder, on_one_line};
 
 /// A change that lowers the host's memory, as planning again with it has shown.
 #[derive(Serialize)]
@@ -160,7 +160,7 @@ impl Memory {
         self.budget = options.host_memory.map(|bytes| {
             let excess = self.planned_peak.saturating_sub(bytes);
             let found = if excess > 0 { remedies(excess) } else { Ok(Vec::new()) };
-            Budget { bytes, remedies: found.map_err(|error| error.to_string()) }
+            Budget { bytes, remedies: found.map_err(|error| on_one_line(&error.to_string())) }
         });
     }
 

@@ -6,12 +6,12 @@ function card(title, word, figure, detail, tone = "") {
 
 function timeCards({ seconds, fastest_seconds: fastest, runs, steps, machine }) {
   const [flops, bytes] = [steps.flops / seconds, steps.bytes / seconds];
-  const ofPeak = (rate, peak) => (peak ? `${percent(rate / peak)} of the machine's peak of ${giga(peak)}` : "");
+  const ofPeak = (rate, peak, kind) => (peak ? `${percent(rate / peak)} of the ${kind} peak of ${giga(peak)}` : "");
   return [
     card("Time of a run", "measured", duration(seconds), `mean of ${count(runs)}; the fastest took ${duration(fastest)}`),
     flops > 0
-      ? card("Compute", "measured", `${giga(flops)} GFLOP/s`, ofPeak(flops, machine.flop_rate))
-      : card("Traffic", "measured", `${giga(bytes)} GB/s`, ofPeak(bytes, machine.byte_rate)),
+      ? card("Compute", "measured", `${giga(flops)} GFLOP/s`, ofPeak(flops, machine.flop_rate, "float32"))
+      : card("Traffic", "measured", `${giga(bytes)} GB/s`, ofPeak(bytes, machine.byte_rate, "memory's")),
   ];
 }
 
