@@ -72,6 +72,8 @@ def test_lists_and_numbers_take_the_type_of_the_model(dtype, value):
         ("int64", [float("nan")]),
         ("int8", [128]),
         ("uint8", [-1]),
+        ("int4", [100]),
+        ("int4", [1.5]),
         ("bool", [2]),
         ("float32", [[1], [2, 3]]),
         ("float32", ["1"]),

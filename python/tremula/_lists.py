@@ -14,6 +14,8 @@ _EXACT_KINDS = "biu"
 
 def to_array(name: str, value: Any, dtype: np.dtype[Any] | None) -> NDArray[Any]:
     """Converts input `name`, to `dtype` only if `value` has no element type."""
+    if value is None:
+        raise Error(f'input "{name}" is None, and not an array')
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -21,7 +23,8 @@ def to_array(name: str, value: Any, dtype: np.dtype[Any] | None) -> NDArray[Any]
     is_typed = hasattr(value, "dtype") or not isinstance(value, list | tuple | range | int | float)
     if is_typed or dtype is None or array.dtype.kind not in _NUMBER_KINDS:
         return array
-    if dtype.kind not in _EXACT_KINDS:
+    # The integers of `ml_dtypes` are of the kind "V".
+    if dtype.kind not in _EXACT_KINDS and not dtype.name.startswith(("int", "uint")):
         return array.astype(dtype)
     return _to_integers(name, value, dtype)
 

@@ -200,3 +200,17 @@ def test_a_trainer_refuses_shapes_that_follow_from_its_weights():
 
 def trainer(proto):
     return tremula.Trainer(proto, tremula.MSE("y", "target"), tremula.SGD(0.1))
+
+
+def test_what_follows_a_cut_in_constants_is_compiled():
+    nodes = [
+        node("NonZero", "mask", "at"),
+        node("Squeeze", "at,first", "rows"),
+        node("Gather", "w,rows", "kept"),
+        node("MatMul", "x,kept", "y"),
+    ]
+    constants = {"mask": np.arange(70_000) < 8, "first": i64([0]), "w": floats(8, 8)}
+    inputs = {"x": floats(8, 8)}
+    session = tremula.Session(proto := model(graph(nodes, inputs, "y", constants), 16))
+    check(proto, inputs, session=session)
+    assert sum(x["flops"] for x in session.profile(inputs, runs=1).layers.values()) == 2 * 8**3

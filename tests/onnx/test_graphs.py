@@ -200,3 +200,31 @@ def test_everything_unsupported_is_listed_at_once():
         "attribute slope of Relu",
     ]:
         assert part in str(refusal.value)
+
+
+def halving_loop(last):
+    """Halves `x` up to ten times, with no first condition. The body's condition is `last`."""
+    carried = {"i": i64(0), "go": YES, "h": f32(0)}
+    body = graph([node("Mul", "h,half", "next"), last], carried, "more,next")
+    loop = node("Loop", "count,,x", "y", body=body)
+    return model(graph([loop], {"x": f32(0)}, "y", {"count": i64(10), "half": f32(0.5)}), 16)
+
+
+@pytest.mark.parametrize(
+    "last", [node("Greater", "next,half", "more"), node("Identity", "go", "more")]
+)
+def test_a_loop_without_a_first_condition_obeys_its_body(last):
+    check(halving_loop(last), {"x": f32(8)})
+
+
+def test_nested_loops_that_are_too_much_to_unroll_still_run():
+    nodes = [node("Add", f"h{step},one", f"h{step + 1}") for step in range(10)]
+    for level in range(3):
+        first, last = (f"{'h' * (level + 1)}{end}" for end in (0, 10))
+        carried = {f"i{level}": i64(0), f"go{level}": YES, first: f32(0)}
+        keep = node("Identity", f"go{level}", f"more{level}")
+        body = graph([keep, *nodes], carried, f"more{level},{last}")
+        nodes = [node("Loop", f"count,yes,h{first}", f"h{last}", body=body)]
+    constants = {"count": i64(64), "yes": YES, "one": f32(1)}
+    proto = model(graph(nodes, {"hhhh0": f32(0)}, "hhhh10", constants), 16)
+    check(proto, {"hhhh0": f32(0)}, lambda *_: [f32(10 * 64**3)])

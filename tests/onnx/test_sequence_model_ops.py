@@ -1,7 +1,10 @@
 """Attention, position embeddings and recurrent layers."""
 
 import numpy as np
-from onnx_cases import case, check, floats, i64, indices, reference, table
+import pytest
+from onnx_cases import case, check, floats, i64, indices, reference, single, table
+
+import tremula
 
 Q, K, V = floats(2, 4, 3, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 6)
 PAST = [floats(2, 2, 2, 8), floats(2, 2, 2, 6)]
@@ -74,3 +77,16 @@ RECURRENT = [
 @table([*ATTENTION, *RECURRENT])
 def test_op(proto, inputs, oracle):
     check(proto, inputs, oracle)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [
+        (single("Attention", 24, Q, K, V, floats(3, 1)), "ambiguous"),
+        (single("ReverseSequence", 10, floats(3, 2), i64([1, -1])), "out of range"),
+    ],
+)
+def test_what_has_no_one_meaning_is_refused(case, problem):
+    proto, inputs = case
+    with pytest.raises(tremula.Error, match=problem):
+        tremula.Session(proto).run(inputs)

@@ -96,6 +96,19 @@ IMAGES = [
         case("MaxRoiPool", 11, IMAGE, REGIONS, pooled_shape=[2, 3], spatial_scale=scale)
         for scale in [1.0, 0.5]
     ),
+    *(
+        case(
+            "RoiAlign",
+            *[16, IMAGE, REGIONS[:, 1:].copy(), i64(REGIONS[:, 0])],
+            **{"output_height": 2, "output_width": 3, "sampling_ratio": ratio},
+        )
+        for ratio in [1, 2, 5]
+    ),
+    case(
+        "RoiAlign",
+        *[16, np.stack([IMAGE[0], IMAGE[1] * np.inf]), f32([[0, 0, 3, 3]]), i64([0])],
+        sampling_ratio=2,
+    ),
     case(
         "Col2Im",
         *[18, floats(2, 12, 12), ints(6, 5), ints(2, 3)],

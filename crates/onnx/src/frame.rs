@@ -87,7 +87,7 @@ pub(crate) fn require_supported_rank(rank: usize) -> Result<()> {
 
 pub(crate) fn elements_needed(inputs: Vec<&str>) -> Error {
     Error::input(format!("a shape depends on the elements of the inputs {inputs:?}"))
-        .hint("their types are not enough: give their values, or make them constants")
+        .hint("types are not enough: make them constants, or give their values to a session")
 }
 
 /// What can be told of a tensor at little cost.
@@ -365,6 +365,11 @@ impl<'a> Frame<'a> {
         // Earlier nodes may have asked for elements, and then done without.
         self.restore(Default::default());
         self.add_node(step).map_err(|error| error.at(&step.origin))
+    }
+
+    /// Whether so much has been imported that a session should unroll no further.
+    pub fn is_crowded(&self) -> bool {
+        self.imported.get().max(self.builder.graph().value_count()) > MAX_NODES / 8
     }
 
     fn count_imported(&self, nodes: usize) -> Result<()> {

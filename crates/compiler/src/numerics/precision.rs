@@ -7,8 +7,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tremula_ir::ops::RoundTo;
 use tremula_ir::{
-    Binary, Builder, DType, Expr, Exprs, GraphId, Literal, LiteralSource, Op, Overflow, Program,
-    ProgramBuilder, Result, Rounding, Scalar, Tensor, Unary, ValueId, bf16, f16, verify,
+    Binary, Builder, DType, Expr, Exprs, Graph, GraphId, Literal, LiteralSource, Op, Overflow,
+    Program, ProgramBuilder, Result, Rounding, Scalar, Tensor, Unary, ValueId, bf16, f16, verify,
 };
 
 use crate::passes::functionalise;
@@ -104,15 +104,38 @@ fn convert_graph(
     }
     let (statistics, large, narrowed) = Default::default();
     let mut converter = Converter { builder, precision, statistics, large, narrowed };
+    let exact = leading_to_integers(&old);
     let mut outputs = builder.replay(&old, &inputs, |node, operands| {
         let were: Vec<DType> = node.operands.iter().map(|&x| old.ty(x).dtype).collect();
-        converter.convert(&node.op, operands, &were)
+        let is_exact = node.results.iter().any(|result| exact.contains(result));
+        converter.convert(&node.op, operands, &were, is_exact)
     })?;
     for (value, output) in outputs.iter_mut().zip(&old.outputs) {
         let updated = output.updates.map(|input| inputs[input].dtype());
         *value = value.cast(updated.unwrap_or(old.ty(output.value).dtype))?;
     }
     copy_outputs(&old, builder, &outputs)
+}
+
+/// The float32 arithmetic that ends in integers: coordinates, steps of quantisation, and products
+/// that are cast directly. A narrow float holds only the first few hundred or thousand integers.
+fn leading_to_integers(graph: &Graph) -> FxHashSet<ValueId> {
+    let casts = graph.nodes().iter().filter(|node| matches!(node.op, Op::Cast(_)));
+    let casts = casts.filter(|node| graph.ty(node.results[0]).dtype.is_int());
+    let mut pending: Vec<_> = casts.map(|node| (node.operands[0], true)).collect();
+    let mut found = FxHashSet::default();
+    while let Some((value, is_direct)) = pending.pop() {
+        let is_single = graph.ty(value).dtype == DType::F32;
+        let Some(node) = graph.producer(value).filter(|_| is_single) else { continue };
+        let is_view = is_view(&node.op);
+        let passes = is_view || matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Concat(_));
+        if passes && found.insert(value) {
+            pending.extend(node.operands.iter().map(|&x| (x, is_direct && is_view)));
+        } else if is_direct && matches!(node.op, Op::MatMul(_) | Op::Conv(_)) {
+            found.insert(value);
+        }
+    }
+    found
 }
 
 /// How a node treats the operands that were float32.
@@ -139,10 +162,16 @@ struct Converter<'p> {
 }
 
 impl<'p> Converter<'p> {
-    fn convert(&mut self, op: &Op, operands: &[Expr<'p>], were: &[DType]) -> Result<Exprs<'p>> {
+    fn convert(
+        &mut self,
+        op: &Op,
+        operands: &[Expr<'p>],
+        were: &[DType],
+        is_exact: bool,
+    ) -> Result<Exprs<'p>> {
         let was_single = |&(_, &was): &(&Expr, &DType)| was == DType::F32;
         let floats: Operands = operands.iter().zip(were).filter(was_single).map(|x| *x.0).collect();
-        let treatment = self.treatment(op, &floats);
+        let treatment = if is_exact { Treatment::Wide } else { self.treatment(op, &floats) };
         let prepare = |(&x, &was): (&Expr<'p>, &DType)| match (was, treatment) {
             (DType::F32, Treatment::Narrow) => self.narrow(x),
             _ => x.cast(was),

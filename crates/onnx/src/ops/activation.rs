@@ -56,7 +56,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 pub(super) fn leaky<'p>(x: Expr<'p>, slope: impl Operand<'p>) -> Result<Expr<'p>> {
-    (x * slope)?.where_else(x.less(0)?, x)
+    // At zero the gradient is the slope, as in PyTorch.
+    x.where_else(x.greater(0)?, x * slope)
 }
 
 fn prelu(node: Node<'_>) -> Result<Expr<'_>> {
@@ -73,8 +74,9 @@ fn thresholded(x: Expr<'_>, threshold: f64) -> Result<Expr<'_>> {
 }
 
 fn elu(x: Expr<'_>, alpha: f64) -> Result<Expr<'_>> {
-    // The clamp keeps infinity out of the side that is not taken, where it would spoil a gradient.
-    scaled(x.min(0)?.unary(Unary::Expm1)?, alpha)?.where_else(x.less(0)?, x)
+    // The zero keeps infinity out of the side that is not taken, where it would spoil a gradient.
+    let is_positive = x.greater(0)?;
+    x.where_else(is_positive, scaled(x.zero_where(is_positive)?.unary(Unary::Expm1)?, alpha))
 }
 
 pub(super) fn selu(x: Expr<'_>, alpha: Option<f64>, gamma: Option<f64>) -> Result<Expr<'_>> {

@@ -96,6 +96,13 @@ fn masks<'p>(
     if let Some(mask) = node.optional(MASK)? {
         let is_bool = mask.dtype() == DType::Bool;
         let mut mask = if is_bool { mask } else { mask.cast(q.dtype())? };
+        // PyTorch's exporter means one column to broadcast, and ONNX's reference pads it.
+        let is_column = mask.shape().last() == Some(&1) && keys > 1;
+        ensure!(
+            !is_column || node.opset() < 24 || node.has_input(KEY_COUNTS),
+            "it is ambiguous whether the mask {} is broadcast or padded to {keys} keys",
+            mask.ty()
+        );
         // From opset 24 on, a short mask hides the keys past its end.
         if let Some(&len) =
             mask.shape().last().filter(|&&len| len < keys && (len > 1 || node.opset() >= 24))
@@ -218,8 +225,9 @@ impl<'p> Problem<'p> {
         let masked = plus(kept, bias.map(Expr::widen).transpose()?)?;
         let has_keys =
             masked.reduce(Binary::Max, &[3])?.compare(Compare::NotEqual, f64::NEG_INFINITY)?;
-        let weights =
-            masked.cast(precision)?.softmax(3)?.cast(raw.dtype())?.where_else(has_keys, 0)?;
+        // The softmax of a row with no keys is NaN, which would spoil the gradient.
+        let scores = masked.where_else(has_keys, 0)?.cast(precision)?;
+        let weights = scores.softmax(3)?.cast(raw.dtype())?.where_else(has_keys, 0)?;
         Ok((self.blend(weights)?, [raw, capped, masked, weights]))
     }
 }

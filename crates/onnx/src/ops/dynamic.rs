@@ -3,7 +3,7 @@
 
 use std::cmp::Ordering;
 
-use tremula_ir::{DType, Error, Expr, Layout, Result, Scalar, Tensor, ensure};
+use tremula_ir::{DType, Error, Expr, Layout, Result, Scalar, Tensor, ensure, interrupt};
 
 use super::util::{merged, require_tabulable, unsqueezed};
 use super::{Operator, Outputs, general, op, outputs};
@@ -164,6 +164,7 @@ fn suppress(node: Node<'_>) -> Result<Outputs> {
     let boxes = boxes.as_slice::<f32>()?.chunks(4).map(|x| Bounds::new(x, is_centred));
     let (boxes, mut selected): (Vec<_>, Vec<i64>) = (boxes.collect(), Vec::new());
     for (row, scores) in scores.as_slice::<f32>()?.chunks(count.max(1)).enumerate() {
+        interrupt::check()?;
         let (image, class) = (row / classes, row % classes);
         let kept = rule.keep(&boxes[image * count..][..count], scores);
         selected.extend(kept.into_iter().flat_map(|at| [image, class, at].map(|x| x as i64)));

@@ -24,7 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         let x = node.input(0)?;
         let time = resolve_axis(node.int_or("time_axis", 0)?, x.rank())?;
         let batch = resolve_axis(node.int_or("batch_axis", 1)?, x.rank())?;
-        reverse_sequences(x, time, batch, node.input(1)?)
+        let lengths = x.shape()[time].saturating_add(1);
+        reverse_sequences(x, time, batch, checked(unwrapped(node.input(1)?, lengths)?, lengths)?)
     })
     .with("batch_axis=0|1 time_axis=0|1"),
 ];

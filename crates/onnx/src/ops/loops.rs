@@ -92,7 +92,8 @@ fn row_types(
 /// Fails unless iteration `index` may be unrolled. A session runs a longer loop turn by turn.
 fn require_iteration(node: Node<'_>, index: usize) -> Result<()> {
     const MAX_IN_SESSION: usize = 256;
-    if node.frame.is_for_session && index >= MAX_IN_SESSION {
+    let is_too_long = index >= MAX_IN_SESSION || (index > 0 && node.frame.is_crowded());
+    if node.frame.is_for_session && is_too_long {
         return Err(node.frame.block(Error::unsupported("the loop is too long to unroll")));
     }
     if node.frame.is_eager() { Ok(()) } else { require_unrollable(index + 1, "iterations or more") }
@@ -128,13 +129,14 @@ fn repeat(node: Node<'_>) -> Result<Outputs> {
     let body = node.graph("body")?;
     let limit = node.has_input(0).then(|| node.known_scalar(0)).transpose()?;
     let limit = to_size(limit.map_or(i64::MAX, |limit| limit.to_i64().max(0)))?;
-    // The condition is carried like any other value.
+    // The condition is carried like any other value. It counts even if the node has no first one,
+    // as in ONNX Runtime: that is how ONNX Script writes `break`.
     let mut carried =
         vec![if node.has_input(1) { node.value(1)? } else { Tensor::new(&[], &[true])?.into() }];
     for index in 2..node.step.inputs.len() {
         carried.push(node.value(index)?);
     }
-    if limit > u32::MAX as usize && (!node.has_input(1) || keeps_condition(node, body)) {
+    if limit > u32::MAX as usize && keeps_condition(node, body) {
         let starts = node.frame.known_value(&carried[0])?.scalars().any(Scalar::is_true);
         ensure!(!starts, "the loop would never end: neither a count nor its condition stops it");
     }
@@ -165,18 +167,16 @@ fn unrolled_loop<'p>(
     };
     let mut iterations = Unrolled::new(node, body, state)?;
     for index in 0..limit {
-        if node.has_input(1) {
-            let condition = node.frame.known_value(&iterations.carried[0])?;
-            ensure!(
-                condition.dtype() == DType::Bool && condition.ty().count() == 1,
-                "the condition is {}",
-                condition.ty()
-            );
-            if !condition.get(0).is_true() {
-                break;
-            }
-            iterations.carried[0] = condition.into();
+        let condition = node.frame.known_value(&iterations.carried[0])?;
+        ensure!(
+            condition.dtype() == DType::Bool && condition.ty().count() == 1,
+            "the condition is {}",
+            condition.ty()
+        );
+        if !condition.get(0).is_true() {
+            break;
         }
+        iterations.carried[0] = condition.into();
         require_iteration(node, index)?;
         iterations.record(node.frame.call(body, arguments(index, &iterations.carried)?)?)?;
     }
@@ -206,7 +206,7 @@ fn rolled_loop(node: Node<'_>, body: &Body, limit: usize, state: &[Value]) -> Re
             Ok(results)
         })?;
         let then_graph = graph.owner().program()[then].clone();
-        if !may_stop || !node.has_input(1) {
+        if !may_stop {
             return graph.inline(&then_graph, &operands);
         }
         require_unrollable(limit, "iterations that may be skipped")?;

@@ -21,6 +21,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// With adaptive sampling, a region this many times as large as the image fails the run.
 const MAX_OVERHANG: usize = 2;
 
+/// With more taps along an axis, as adaptive sampling has, a product over all pixels is cheaper.
+const MAX_GATHERED_TAPS: usize = 8;
+
 /// The pixels along one axis that each bin reads, as `[regions, bins, taps]`.
 struct Taps<'p> {
     index: Expr<'p>,
@@ -39,7 +42,10 @@ fn roi_align(node: Node<'_>) -> Result<Expr<'_>> {
     let images = checked(unwrapped(node.input(2)?.reshape(&[regions, 1, 1])?, batch)?, batch)?;
     rows.index = ((images * height as i64)? + rows.index)?;
     let pixels = x.move_axis(1, 3)?;
-    let pooled = if averages {
+    let pooled = if averages && rows.count().max(columns.count()) <= MAX_GATHERED_TAPS {
+        let pixels = pixels.reshape(&[batch * height * width, channels])?;
+        mean_of_samples(pixels, &rows, &columns, width)?
+    } else if averages {
         // A mean is separable, so it is one product along each axis.
         let lines = pixels.reshape(&[batch * height, width * channels])?;
         let lines = rows.matrix(batch * height)?.matmul(lines)?;
@@ -56,7 +62,31 @@ fn roi_align(node: Node<'_>) -> Result<Expr<'_>> {
     pooled.reshape(&[regions, high, wide, channels])?.move_axis(3, 1)
 }
 
+/// The weighted sum of the rows of `pixels` under the taps, as `[regions, high, wide, channels]`.
+fn mean_of_samples<'p>(
+    pixels: Expr<'p>,
+    rows: &Taps<'p>,
+    columns: &Taps<'p>,
+    width: usize,
+) -> Result<Expr<'p>> {
+    let mut sum = pixels.builder().scalar(pixels.dtype(), 0)?;
+    for row in 0..rows.count() {
+        let down = |x| unsqueezed(select(x, 2, row)?, 2);
+        for column in 0..columns.count() {
+            let across = |x| unsqueezed(select(x, 2, column)?, 1);
+            let index = ((down(rows.index)? * width as i64)? + across(columns.index))?;
+            let weight = unsqueezed((down(rows.weight)? * across(columns.weight))?, 3)?;
+            sum = (sum + pixels.gather(0, index)? * weight)?;
+        }
+    }
+    Ok(sum)
+}
+
 impl<'p> Taps<'p> {
+    fn count(&self) -> usize {
+        self.index.shape()[2]
+    }
+
     /// The weight of every pixel, as `[regions, bins, size]`.
     fn matrix(&self, size: usize) -> Result<Expr<'p>> {
         let is_read = unsqueezed(self.index, 3)?.equal(self.index.builder().iota(size)?)?;

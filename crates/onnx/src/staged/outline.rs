@@ -37,7 +37,10 @@ impl Outline {
             };
             let is_plain =
                 step.bodies().next().is_none() && !step.is_random() && !step.has_effect();
+            // Were it to fail in a piece, the node that reads it would be evaluated eagerly too.
+            let needs_elements = step.is("Compress NonMaxSuppression NonZero Unique");
             if is_plain
+                && !needs_elements
                 && step.reads().all(is_constant)
                 && !step.writes().any(|x| exposed.contains(&x))
             {
