@@ -1,6 +1,7 @@
 """What a trainer takes for weights, the heads that it attaches, and the models that it exports."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -140,6 +141,40 @@ def test_merged_and_folded_exports_are_warned_of(capfd):
     assert "folded batch norm" in capfd.readouterr().err
 
 
+def test_weights_behind_quantisation_are_warned_of(capfd):
+    nodes = [
+        node("QuantizeLinear", ["sum", "step"], ["steps"]),
+        node("DequantizeLinear", ["steps", "step"], ["rounded"]),
+        node("Add", ["rounded", "last.bias"], ["logits"]),
+    ]
+    trained = trainer(linear(nodes, {"step": np.float32(0.1)} | normal(0, last_bias=(3,))))
+    assert trained.trainable == ["last.bias"]
+    assert re.search('through quantisation.*"fc.weight"', capfd.readouterr().err)
+
+
+@pytest.mark.parametrize(("op", "slope"), [("LeakyRelu", 0.01), ("Elu", 1), ("Selu", 1.7580993)])
+def test_an_activation_has_its_left_slope_at_zero(op, slope):
+    model = linear([node(op, ["sum"], ["logits"])], {"fc.bias": np.zeros(3, np.float32)})
+    trained = trainer(model, tremula.SGD(1), tremula.MSE("logits"))
+    trained.step({"x": np.zeros((1, 4), np.float32), "labels": np.full((1, 3), 1.5, np.float32)})
+    assert_allclose(trained.weights()["fc.bias"], [slope] * 3, rtol=1e-6)
+
+
+def test_a_capped_attention_trains_with_a_row_that_is_masked_throughout():
+    nodes = [
+        node("Reshape", ["sum", "heads"], ["q"]),
+        node("Attention", ["q", "q", "q", "mask"], ["blend"], softcap=5.0),
+        node("Reshape", ["blend", "flat"], ["logits"]),
+    ]
+    shapes = {"heads": np.array([1, 1, 2, 3]), "flat": np.array([2, 3])}
+    model = linear(nodes, shapes | {"mask": np.float32([[0, 0], [-np.inf, -np.inf]])})
+    model.opset_import[0].version = 23
+    trained = trainer(model)
+    before = trained.weights()["fc.bias"]
+    trained.step(rows(2))
+    assert (trained.weights()["fc.bias"] != before).all()
+
+
 def test_statistics_that_cannot_be_updated_are_refused():
     model = convolutional()
     model.graph.node[1].input[3] = "alias"
@@ -230,10 +265,11 @@ def encoder(opset):
         ({"pool": "mean", "mask": "mask"}, lambda hidden: hidden[:, :3].mean(axis=1)),
     ],
 )
-def test_a_head_replaces_the_outputs(tmp_path, opset, pooling, pool):
+def test_a_head_replaces_the_outputs(tmp_path, capfd, opset, pooling, pool):
     inputs = {"ids": np.arange(8).reshape(2, 4), "mask": np.array([[1, 1, 1, 0]] * 2)}
     trained = trainer(encoder(opset), head=tremula.LinearHead("hidden", 2, **pooling))
     assert trained.trainable == ["table", "head.weight", "head.bias"]
+    assert capfd.readouterr().err == ""
     trained.step(inputs | {"labels": np.ones((2,) if pooling else (2, 4), int)})
     table, weight, bias = trained.weights().values()
     expected = pool(table[inputs["ids"]]) @ weight.T + bias

@@ -57,7 +57,7 @@ impl Buffer {
             // SAFETY: the file has no name, so nothing else can change or shorten it.
             unsafe { MmapMut::map_mut(&file) }
         };
-        let refused = |cause| Error::io(format!("keep {len} bytes in {}", folder.display()), cause);
+        let refused = |cause| Error::io(format!("keep a tensor in {}", folder.display()), cause);
         let mut buffer = Self::from_mapping(map().map_err(refused)?, 0);
         buffer.len = len;
         Ok(buffer)

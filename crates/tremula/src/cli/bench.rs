@@ -112,7 +112,8 @@ fn flops(run: &Recorder) -> f64 {
         let steps = recorded.plan.segments.iter().flat_map(|segment| &segment.steps);
         steps.zip(recorded.tallies.iter().flatten())
     });
-    steps.map(|(step, tally)| step.flops() as f64 * tally.executions as f64).sum()
+    // An empty `sum` of floats is minus zero.
+    steps.fold(0.0, |sum, (step, tally)| sum + step.flops() as f64 * tally.executions as f64)
 }
 
 fn keep_best_times(best: &mut Recorder, run: &Recorder) {

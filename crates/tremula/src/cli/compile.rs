@@ -50,7 +50,7 @@ impl Compile {
     }
 }
 
-fn in_pieces() -> Error {
+pub(super) fn in_pieces() -> Error {
     Error::unsupported(
         "the model has no one plan, since it has shapes that depend on data, sequences, optional \
          values or random ops",

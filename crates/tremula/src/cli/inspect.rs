@@ -12,11 +12,12 @@ use tremula_ir::Program;
 use tremula_kernels::Target;
 use tremula_onnx::{Model, Summary};
 
-use super::compile::add_sizes;
+use super::compile::{add_sizes, in_pieces};
 use super::inputs::InputShapes;
 use crate::report::plan_table;
 use crate::session::required_inputs;
 use crate::sizes::format_size;
+use crate::staged::Staged;
 use crate::terminal::Table;
 
 #[derive(Args)]
@@ -46,7 +47,12 @@ impl Inspect {
                 false => Err(Error::input("--input, --dim and --shape need --graph or --plan")),
             };
         }
-        let program = model.specialise(&self.inputs.resolve(&model)?.given())?.program;
+        let inputs = self.inputs.resolve(&model)?;
+        let whole = match Staged::new(&model).is_needed() {
+            true => None,
+            false => model.specialise_if_static(&inputs.given())?,
+        };
+        let program = whole.ok_or_else(|| model.locate(in_pieces()))?.program;
         let mut sections = Vec::new();
         if self.graph {
             let optimised = tremula_compiler::optimise(program.clone(), &Options::default())?;

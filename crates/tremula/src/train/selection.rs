@@ -14,9 +14,18 @@ const HUGE: f64 = 9984.0;
 /// So many elements are enough to tell a mask or a table: they show in its first rows.
 const MAX_EXAMINED: usize = 1 << 16;
 
-/// How the names begin that exporters give to what they compute themselves.
-const GENERATED: &[&str] =
-    &["onnx::", "/", "val_", "const_", "Constant", "_val_", "_const", "_tensor_constant"];
+/// How the names begin that exporters, and a new head, give to what they compute themselves.
+const GENERATED: &[&str] = &[
+    "onnx::",
+    "/",
+    "val_",
+    "const_",
+    "Constant",
+    "_val_",
+    "_const",
+    "_tensor_constant",
+    "head.least",
+];
 
 /// PyTorch's exporter calls a folded constant after the op that made it, as in `where_1`.
 const FOLDED_OPS: &[&str] =
@@ -87,6 +96,7 @@ impl Selection {
         shared.retain(|name| !marks.contains_key(*name));
         selection.warn_if_merged(&shared);
         selection.warn_if_folded();
+        selection.warn_if_quantised(model);
         warn_of_guesses(&guessed);
         Ok(selection)
     }
@@ -128,6 +138,19 @@ impl Selection {
                 "the exporter seems to have merged equal weights, which will now stay equal: {}. \
                  See docs/exporting.md",
                 some_of(&merged)
+            );
+        }
+    }
+
+    fn warn_if_quantised(&self, model: &Model) {
+        let quantises = model.summary().op_counts.keys().any(|op| op.ends_with("QuantizeLinear"));
+        let cut_off = self.untrained.iter().filter(|(_, reason)| *reason == NO_GRADIENT);
+        let cut_off: Vec<_> = cut_off.map(|(name, _)| name).collect();
+        if quantises && !cut_off.is_empty() {
+            log::warn!(
+                "no gradient passes through quantisation, so these are not trained, though the \
+                 scales of DequantizeLinear may be: {}",
+                some_of(&cut_off)
             );
         }
     }
