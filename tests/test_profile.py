@@ -291,3 +291,11 @@ def test_the_first_process_of_a_job_reports_for_all():
     result = jobs.run([*jobs.mpiexec(), *COMMAND, *arguments], cwd=Path.cwd())
     assert (result.returncode, result.stdout.count("Profile of")) == (0, 1), result.stderr
     assert "all-reduce" in {step["kernel"] for step in figures_in("page.html")["steps"]}
+
+
+def test_layers_are_the_modules_that_the_exporter_noted():
+    model = chain(["node_0", "node_1", "node_2"])
+    for node, modules in zip(model.graph.node, [["body", "body.fc"], ["body.fc"], []], strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", *modules, "mm"]))
+    layers = tremula.Session(model).profile({"x": chain_batch()["x"]}, runs=1).layers
+    assert {name: x["flops"] for name, x in layers.items()} == {"body.fc": 1024, "node_2": 512}

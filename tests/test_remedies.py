@@ -8,7 +8,7 @@ import pytest
 import tremula
 from tests.estimates import Estimate, assert_trades_time_for_memory
 from tests.profiles import figures_in
-from tests.small_models import batch, perceptron
+from tests.small_models import batch, command, perceptron, refusal, save
 from tests.training_models import residual, rows, trainer
 
 ROWS = 4 * 127
@@ -40,10 +40,11 @@ def remedies_in(page):
     ("start", "expected"),
     [
         ({}, {"recompute", "accumulation"}),
-        ({"replicas": 2, "recompute": "auto", "width": 96}, {"shard_optimizer"}),
+        ({"replicas": 2, "recompute": "auto", "width": 96}, {"shard_optimizer", "offload_dir"}),
     ],
 )
-def test_each_remedy_for_a_trainer_saves_what_it_says(page, start, expected):
+def test_each_remedy_for_a_trainer_saves_what_it_says(page, monkeypatch, tmp_path, start, expected):
+    monkeypatch.chdir(tmp_path)
     over = with_options(**start).profile(rows(ROWS), runs=1, host_memory=1)
     named = set()
     for remedy in remedies_in(page(over)):
@@ -94,3 +95,34 @@ def test_the_native_options_move_the_ipu_estimate(page):
     spread = estimated(ipus=4)
     assert len(spread.ipus) == 4
     assert spread.tile < plain.tile
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [
+        (perceptron(), ["--dim", "batch=1048576"]),
+        (residual(4, 32), ["--dim", "n=65536", "--training"]),
+    ],
+)
+def test_a_model_that_is_too_large_to_run_still_gets_remedies(tmp_path, model, arguments):
+    path = save(model, tmp_path / "model.onnx")
+    finished = command("profile", path, *arguments, TREMULA_MEMORY_LIMIT="30M")
+    assert "no times: out of memory" in finished.stderr
+    assert re.search(r"OVER the budget of 30.0 MiB.*\n(.*\n)*.* fits .*batch", finished.stdout)
+
+
+def test_a_run_that_is_out_of_memory_points_to_the_profile(tmp_path):
+    path = save(residual(4, 32), tmp_path / "model.onnx")
+    message = refusal("bench", path, "--dim", "n=262144", TREMULA_MEMORY_LIMIT="30M")
+    assert "a profile names the largest tensors" in message
+
+
+def test_the_micro_batch_is_halved_until_the_model_fits_an_ipu(page):
+    def estimated(**options):
+        return Estimate(page(with_options(64, **options).profile(rows(2**20), runs=0)))
+
+    (remedy,) = (x for x in estimated().remedies if x["option"] == "accumulation")
+    parts = int(re.search(r"\d+", remedy["change"])[0])
+    assert parts > 2
+    assert estimated(accumulation=parts).fits
+    assert not estimated(accumulation=parts // 2).fits

@@ -188,6 +188,7 @@ def test_a_model_that_does_not_fit_runs_and_each_remedy_saves_what_it_says():
         saved = over.tile - estimate(session, **{"device": small} | settings).tile
         assert remedies[change]["saved_tile_bytes"] == pytest.approx(saved, rel=0.02), change
     assert over.remedies[0]["fits"]
+    assert "smaller micro-batch" in over.figures["advice"]
 
     trained = session(small)
     trained.weightsFromHost()

@@ -6,7 +6,7 @@ import pytest
 import popxl
 from popxl import ops
 from tests.estimates import assert_trades_time_for_memory, estimate
-from tests.popxl.programs import build, graph_of
+from tests.popxl.programs import build, graph_of, with_gradients
 
 SQUARE = np.zeros((1024, 1024), np.float16)
 
@@ -73,3 +73,11 @@ def test_only_the_c600_multiplies_8_bit_floats_faster():
         return next(layer["cycles"]["compute"] for layer in layers if layer["split"])
 
     assert product("ipu21") == pytest.approx(product("ipu2") / 2, rel=0.3)
+
+
+def test_gradient_graphs_count_as_the_backward_pass():
+    ir, inputs, _ = build(lambda x: with_gradients(lambda x: x @ x, [x], [x]), SQUARE[:64, :64])
+    ir._pb_ir.getSessionOptions().engineOptions["debug.instrument"] = "true"
+    with popxl.Session(ir) as session:
+        session.run(inputs)
+        assert ", backward " in session._pb_session.getSummaryReport()

@@ -49,3 +49,15 @@ def test_the_options_of_a_pipeline_act():
     assert changed.held("optimizer_state") < 0.55 * plain.held("optimizer_state")
     lowered = [x["ipu"] for x in changed.figures["layers"] if x["split"] and "rounds" in x["split"]]
     assert set(lowered) == {1}
+
+
+def test_weights_and_recurrent_layers_go_by_their_names():
+    configure()
+    with IPUStrategy().scope():
+        model = keras.Sequential([keras.Input([70, 16]), layers.LSTM(64, name="memory")])
+        found = estimate(model.predict, np.zeros((2, 70, 16), np.float32), batch_size=2, verbose=0)
+    ipu.config.reset_ipu_configuration()
+    assert any("memory/lstm_cell/recurrent_kernel" in x["name"] for x in found.ipus[0]["largest"])
+    products = [x["name"] for x in found.figures["layers"] if x["split"]]
+    assert products
+    assert all("/memory/" in name for name in products)

@@ -12,6 +12,7 @@ use crate::sizes::{format_size, parse_size};
 use crate::{Error, ErrorKind, Result};
 
 const OVERRIDE: &str = "TREMULA_MEMORY_LIMIT";
+const REFUSED: &str = "out of memory";
 
 /// Zero until it is first needed.
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
@@ -49,11 +50,17 @@ pub fn require_room(bytes: usize, what: impl Display) -> Result<()> {
 fn refusal(what: impl Display, bytes: usize, used: usize, limit: usize) -> Error {
     let [bytes, used, limit] = [bytes, used, limit].map(|size| format_size(size as u64));
     let problem = format!("{what} would take {bytes}; the limit is {limit}, with {used} in use");
-    Error::new(ErrorKind::Io, format!("out of memory: {problem}"))
+    Error::new(ErrorKind::Io, format!("{REFUSED}: {problem}"))
         .hint(format!("the limit is the memory that this process has, unless {OVERRIDE} is set"))
 }
 
-fn limit() -> Result<usize> {
+/// Whether `error` is that something would exceed the limit.
+pub fn is_refusal(error: &Error) -> bool {
+    error.kind() == ErrorKind::Io && error.message().contains(REFUSED)
+}
+
+/// The most bytes that all tensors together may take.
+pub fn limit() -> Result<usize> {
     if let known @ 1.. = LIMIT.load(Relaxed) {
         return Ok(known);
     }

@@ -21,6 +21,13 @@ pub(crate) fn origin(metadata: &Metadata, caller: &Origin) -> Origin {
             None => path.push(scope),
         }
     }
+    // The body of a loop within a function is named from that function, as `while/MatMul`.
+    let loop_name = caller.description().and_then(|x| x.split_once(" \"")?.1.strip_suffix('"'));
+    if let Some((outer, _)) = loop_name.and_then(|name| name.rsplit_once("/while"))
+        && path.first() == Some(&"while")
+    {
+        path[0] = outer;
+    }
     if path.iter().any(|scope| matches!(*scope, "gradient_tape" | "gradients")) {
         tags = Tags { phase: Phase::Backward, ..tags };
     }

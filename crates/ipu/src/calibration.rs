@@ -69,8 +69,8 @@ pub(crate) fn accuracy(layers: &[Layer]) -> Vec<Accuracy> {
         median_error_percent: None,
         label: format!(
             "Totals for a whole model are uncalibrated estimates, as are other ops, half partials, \
-             8-bit types, proportions other than 0.6, the C600, transfers and remedies. \
-             {covered:.0}% of the cycles here are calibrated."
+             float32 convolutions, other types, proportions other than 0.6, the C600, transfers \
+             and remedies. {covered:.0}% of the cycles here are calibrated."
         ),
     };
     vec![

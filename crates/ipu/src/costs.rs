@@ -129,7 +129,9 @@ impl Coster<'_> {
             rearranged_bytes: if is_gradient(&node.origin) { operands.sum() } else { 0 },
             tile_limit: (proportion * machine.tile_bytes as f64) as u64,
         };
-        let is_calibrated = dtype.is_float()
+        // The reference has float16 throughout, and float32 in a few fully connected layers.
+        let is_calibrated = (dtype == DType::F16 || (dtype == DType::F32 && !is_convolution))
+            && machine.tiles == machine.chip.machine().tiles
             && problem.partial_bytes == 4
             && proportion == CALIBRATED_PROPORTION
             && machine.chip != Chip::C600;

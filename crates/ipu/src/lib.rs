@@ -67,6 +67,7 @@ pub fn estimate_with(
         accuracy: calibration::accuracy(&layers),
         layers,
         remedies: Vec::new(),
+        advice: None,
         machine,
     })
 }

@@ -25,6 +25,8 @@ pub struct Estimate {
     pub accuracy: Vec<Accuracy>,
     /// If an IPU is too small, what would help, with the greatest saving first.
     pub remedies: Vec<Remedy>,
+    /// What else might help, though it could not be planned.
+    pub advice: Option<String>,
 }
 
 impl Estimate {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::costs::Cost;
 use crate::lifetimes::{Block, Layout};
-use crate::trace::Trace;
+use crate::trace::{Home, Trace};
 use crate::{Ipu, LiveTensor, Machine, Model, Use};
 
 const LISTED_TENSORS: usize = 10;
@@ -69,7 +69,8 @@ fn largest(trace: &Trace, mut live: Vec<&Block>) -> Vec<LiveTensor> {
     live.sort_by_key(|block| std::cmp::Reverse(block.bytes));
     let describe = |block: &Block| {
         let tensor = &trace.tensors[block.tensor?];
-        let (name, ty) = (tensor.name.to_owned(), tensor.ty.to_string());
+        let prefix = if tensor.home == Home::Constant { "a constant of " } else { "" };
+        let (name, ty) = (format!("{prefix}{}", tensor.name), tensor.ty.to_string());
         Some(LiveTensor { name, ty, kind: block.kind, bytes: block.bytes })
     };
     live.into_iter().filter_map(describe).take(LISTED_TENSORS).collect()

@@ -1,5 +1,6 @@
 //! Adds up the cycles of steps: for each IPU, for each layer, and for a run.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
 use rustc_hash::FxHashMap;
@@ -80,7 +81,22 @@ pub(crate) fn by_layer(trace: &Trace, costs: &[Cost]) -> Vec<Layer> {
         groups.resize_with(groups.len().max(position + 1), Vec::new);
         groups[position].push((step, cost));
     }
-    groups.iter().map(|steps| layer(steps)).collect()
+    let mut layers: Vec<Layer> = groups.iter().map(|steps| layer(steps)).collect();
+    // A layer that happens to read an input first is not to blame for its transfer.
+    let mut transfers = BTreeMap::<usize, u64>::new();
+    for layer in layers.iter_mut().filter(|layer| layer.cycles.host > 0) {
+        let sum = transfers.entry(layer.ipu).or_default();
+        *sum = sum.saturating_add(std::mem::take(&mut layer.cycles.host));
+    }
+    layers.extend(transfers.into_iter().map(|(ipu, host)| Layer {
+        name: "the transfers with the host".to_owned(),
+        ipu,
+        cycles: Cycles { host, ..Cycles::default() },
+        temporary_tile_bytes: 0,
+        split: None,
+        calibrated_cycles: 0,
+    }));
+    layers
 }
 
 fn layer(steps: &[(&Step, &Cost)]) -> Layer {

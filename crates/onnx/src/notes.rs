@@ -27,7 +27,19 @@ const RECOMPUTE: i64 = 2;
 /// How the origins of the nodes that come from `node` describe it.
 pub fn place(node: &NodeProto) -> String {
     let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
-    format!("{} {:?}", node.op_type, name.map_or("", String::as_str))
+    let own = format!("{} {:?}", node.op_type, name.map_or("", String::as_str));
+    match module(node) {
+        Some(module) => format!("{own} in {module:?}"),
+        None => own,
+    }
+}
+
+/// The PyTorch module that `node` comes from. The exporter notes it as the last entry but one of a
+/// list such as `['', 'blocks', 'blocks.1.fc', 'linear_5']`.
+fn module(node: &NodeProto) -> Option<&str> {
+    let scopes = node.metadata_props.iter().find(|x| x.key == "pkg.torch.onnx.name_scopes")?;
+    let module = scopes.value.strip_prefix("['")?.rsplit("', '").nth(1)?;
+    (!module.is_empty()).then_some(module)
 }
 
 /// The integer attribute `name` of `node`, if it has one.

@@ -12,6 +12,9 @@ use crate::profile::Recorder;
 use crate::weights::WeightStore;
 use crate::{report, terminal};
 
+const TOO_LARGE: &str = "a profile names the largest tensors and the options that would help. \
+                         TREMULA_MEMORY_LIMIT sets another limit";
+
 /// Where a plan comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -132,7 +135,7 @@ impl Engine {
         bindings: Bindings,
         recorder: Option<&mut Recorder>,
     ) -> Result<Vec<Tensor>> {
-        catch_panic(|| {
+        let outcome = catch_panic(|| {
             if bindings.times.is_some() || (recorder.is_none() && !debug::times_steps()) {
                 return self.runtime.run(executable, bindings);
             }
@@ -146,6 +149,10 @@ impl Engine {
                 None => terminal::print_to_stderr(&report::time_table(plan, &timing.steps)),
             }
             Ok(outputs)
+        });
+        outcome.map_err(|error| {
+            let is_too_large = tremula_base::memory::is_refusal(&error);
+            error.hint_if(is_too_large, TOO_LARGE)
         })
     }
 }

@@ -128,7 +128,9 @@ class Executable:
     def _recipe(self, trace: Trace, update: Update | None) -> Recipe:
         def named(tensors: Sequence[Any]) -> list[str]:
             for tensor in tensors:
-                name = self._names.setdefault(id(tensor), f"variable {len(self._names)}")
+                # A handle has its variable's name, which need not be unique.
+                own = str(getattr(tensor, "_name", None) or "variable").removesuffix(":0")
+                name = self._names.setdefault(id(tensor), f"{own} #{len(self._names)}")
                 self._captured[name] = tensor
             return [self._names[id(tensor)] for tensor in tensors]
 

@@ -202,7 +202,7 @@ impl<'p> Walker<'p, '_> {
         if let Some(&known) = self.constants.get(&id) {
             return Value::stored(known);
         }
-        let name = origin.description().unwrap_or("a constant");
+        let name = origin.description().unwrap_or("the model");
         let tensor = self.add_tensor(name, self.program[id].ty(), Home::Constant);
         self.constants.insert(id, tensor);
         Value::stored(tensor)

@@ -12,6 +12,7 @@ use super::inputs::InputShapes;
 use super::settings::Settings;
 use super::train::{TrainerChoice, size};
 use crate::ProfileOptions;
+use crate::profile::is_too_large_to_run;
 use crate::train::team::Team;
 
 #[derive(Args)]
@@ -87,14 +88,23 @@ impl Profile {
 
     fn of_inference(&self, options: &ProfileOptions) -> Result<crate::Profile> {
         let session = self.settings.open_with(&self.model, self.trainer.options())?;
-        session.profile(&self.inputs.resolve(&session.model)?.named_tensors()?, options)
+        let inputs = self.inputs.resolve(&session.model)?;
+        match (!options.only_plans()).then(|| inputs.named_tensors()) {
+            Some(Ok(tensors)) => session.profile(&tensors, options),
+            Some(Err(error)) if !is_too_large_to_run(&error) => Err(error),
+            _ => session.profile_of_plan(&inputs.given(), options),
+        }
     }
 
     fn of_training(&self, team: &Team, options: &ProfileOptions) -> Result<crate::Profile> {
         let (trainer, _) = self.trainer.open(&self.model, &self.settings, team)?;
         let batch = self.inputs.resolve(trainer.model())?.named_tensors()?;
         let batch = trainer.with_any_target(batch)?;
-        trainer.into_profile(&batch, options)
+        trainer.into_profile(&batch, options).map_err(|error| {
+            let is_made_up = self.inputs.files().is_empty() && error.message().contains("finite");
+            error
+                .hint_if(is_made_up, "the batch is made up: give one with --input, or try --runs 0")
+        })
     }
 
     fn report(&self, mut profile: crate::Profile) -> Result<Outcome> {

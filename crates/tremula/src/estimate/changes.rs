@@ -34,14 +34,17 @@ pub(super) enum Change {
     OffChipActivations,
     CopyJustInTime,
     CodeOnDemand,
-    SmallerMicroBatch,
-    SmallerBatch,
+    /// By this factor.
+    SmallerMicroBatch(usize),
+    SmallerBatch(usize),
     /// To this many.
     MoreIpus(usize),
+    /// The same, where there is a pipeline.
+    MoreStages(usize),
 }
 
 impl Change {
-    pub fn apply(self, Choices { options, settings, has_smaller_batch }: &mut Choices) {
+    pub fn apply(self, Choices { options, settings, parts }: &mut Choices) {
         match self {
             Self::LowerProportion => {
                 *settings = std::mem::take(settings).with_proportions_up_to(LOW_PROPORTION);
@@ -57,8 +60,8 @@ impl Change {
             }
             Self::CopyJustInTime => settings.copies_just_in_time = true,
             Self::CodeOnDemand => settings.what_if.code_on_demand = true,
-            Self::SmallerMicroBatch | Self::SmallerBatch => *has_smaller_batch = true,
-            Self::MoreIpus(ipus) => {
+            Self::SmallerMicroBatch(factor) | Self::SmallerBatch(factor) => *parts = factor,
+            Self::MoreIpus(ipus) | Self::MoreStages(ipus) => {
                 (settings.ipus, options.pipelining) = (Some(ipus), Pipelining::Automatic(ipus));
                 settings.stage_ipus.clear();
                 settings.layers.values_mut().for_each(|layer| layer.ipu = None);
@@ -71,7 +74,13 @@ impl Change {
             Self::LowerProportion => {
                 return format!("lower the available memory proportion to {LOW_PROPORTION}");
             }
-            Self::MoreIpus(ipus) => return format!("split the model evenly over {ipus} IPUs"),
+            Self::MoreIpus(ipus) | Self::MoreStages(ipus) => {
+                return format!("split the model evenly over {ipus} IPUs");
+            }
+            Self::SmallerMicroBatch(factor) => {
+                return format!("accumulate over {factor} times as many micro-batches");
+            }
+            Self::SmallerBatch(factor) => return format!("run 1/{factor} of the batch at a time"),
             Self::Recompute => "recompute activations",
             Self::RecomputeStages => "recompute each stage",
             Self::HalfPrecision => "use float16 for weights and activations",
@@ -81,8 +90,6 @@ impl Change {
             Self::OffChipActivations => "keep activations off chip",
             Self::CopyJustInTime => "copy the inputs of subgraphs just in time",
             Self::CodeOnDemand => "load the code of called graphs on demand",
-            Self::SmallerMicroBatch => "halve the micro-batch",
-            Self::SmallerBatch => "halve the batch",
         }
         .to_owned()
     }
@@ -113,21 +120,21 @@ impl Change {
                 "allow_recompute",
             ],
             Self::HalfPrecision => [
-                "precision",
+                "precision=\"float16\"",
                 "float16 tensors",
                 "popxl.float16",
                 "model.half()",
                 "a float16 policy",
             ],
             Self::HalfPartials => [
-                "half_partials",
+                "half_partials=True",
                 "partialsTypeMatMuls, partialsType",
                 "partialsTypeMatMuls",
                 "Precision.setPartialsType",
                 "partialsType",
             ],
             Self::ShardState => [
-                "shard_optimizer",
+                "shard_optimizer=True",
                 "optimizerStateTensorLocationSettings",
                 "",
                 "TensorLocations.setOptimizerLocation",
@@ -152,15 +159,13 @@ impl Change {
                 ["", option, option, "_Popart.set(\"subgraphCopyingStrategy\", 1)", ""]
             }
             Self::CodeOnDemand => ["", "", "ops.remote_code_load", "", ""],
-            Self::SmallerMicroBatch => ["accumulation", "", "", "", ""],
-            Self::SmallerBatch => ["the batch size", "", "", "", ""],
-            Self::MoreIpus(_) => [
-                "ipus or pipeline_stages",
-                "virtualGraphMode",
-                "popxl.ipu",
-                "BeginBlock",
-                "PipelineStage",
-            ],
+            Self::SmallerMicroBatch(_) => ["accumulation", "", "", "", ""],
+            Self::SmallerBatch(_) => ["the batch size", "", "", "", ""],
+            Self::MoreIpus(_) | Self::MoreStages(_) => {
+                let has_pipeline = matches!(self, Self::MoreStages(_));
+                let native = if has_pipeline { "pipeline_stages" } else { "ipus" };
+                [native, "virtualGraphMode", "popxl.ipu", "BeginBlock", "PipelineStage"]
+            }
         };
         Some(options[interface as usize]).filter(|option| !option.is_empty())
     }

@@ -5,10 +5,9 @@
 use std::cmp::Reverse;
 
 use tremula_base::{Result, interrupt};
-use tremula_runtime::Plan;
 
 use crate::panics::catch_panic;
-use crate::profile::{Footprint, HostRemedy};
+use crate::profile::HostRemedy;
 use crate::{Offload, Options, Precision, Recompute, StepOrder};
 
 /// A change is listed if it saves at least this part of the whole.
@@ -26,6 +25,8 @@ pub(crate) enum Change {
     HalfPrecision,
     ShardState,
     OffloadActivations,
+    StateInFiles,
+    StateAndActivationsInFiles,
     BestOrder,
 }
 
@@ -38,6 +39,10 @@ impl Change {
             Self::HalfPrecision => options.precision(Precision::Float16),
             Self::ShardState => options.shard_optimizer(true),
             Self::OffloadActivations => options.offload(Offload::Activations),
+            Self::StateInFiles => options.offload(Offload::Optimizer).offload_dir("."),
+            Self::StateAndActivationsInFiles => {
+                Self::StateInFiles.apply(options).offload(Offload::Activations)
+            }
             Self::BestOrder => options.ordering(StepOrder::Best),
         }
     }
@@ -59,6 +64,13 @@ impl Change {
             Self::HalfPrecision => ("use float16", "precision=\"float16\""),
             Self::ShardState => ("shard the optimizer's state", "shard_optimizer=True"),
             Self::OffloadActivations => ("offload activations", "offload=[\"activations\"]"),
+            Self::StateInFiles => {
+                ("keep the optimizer's state in files", r#"offload=["optimizer"], offload_dir=".""#)
+            }
+            Self::StateAndActivationsInFiles => (
+                "keep the optimizer's state and activations in files",
+                r#"offload=["optimizer", "activations"], offload_dir=".""#,
+            ),
             Self::BestOrder => ("order steps for the lowest peak", "ordering=\"best\""),
         };
         (change.to_owned(), option.to_owned())
@@ -124,13 +136,6 @@ impl Search<'_> {
 fn remedy(changes: &[Change], saved_bytes: usize) -> HostRemedy {
     let (changes, options): (Vec<_>, Vec<_>) = changes.iter().map(|x| x.describe()).unzip();
     HostRemedy { change: changes.join(", and "), option: options.join(", "), saved_bytes }
-}
-
-/// The peak of a process with `replicas` replicas of `plan`.
-pub(crate) fn peak_of(plan: &Plan, replicas: usize) -> usize {
-    let Footprint { constants, variables, remote_buffers, inputs_and_outputs, arena, .. } =
-        Footprint::of(plan);
-    constants + replicas * (variables + remote_buffers + inputs_and_outputs + arena)
 }
 
 /// The numbers of equal parts that `rows` can be cut into, beyond `parts`. Each is at least twice

@@ -16,8 +16,8 @@ pub use self::changes::Interface;
 pub(crate) use self::session::of_model;
 use crate::panics::catch_panic;
 
-/// Makes the same program for micro-batches of half the size, or less.
-pub(crate) type Smaller<'a> = Option<&'a dyn Fn() -> Result<Program>>;
+/// Makes the same program with its batch or micro-batch cut into so many parts.
+pub(crate) type Smaller<'a> = Option<&'a dyn Fn(usize) -> Result<Program>>;
 
 /// A program, with all that its estimate depends on.
 #[derive(Clone)]
@@ -32,7 +32,8 @@ pub(crate) struct Subject {
 struct Choices {
     options: Options,
     settings: Settings,
-    has_smaller_batch: bool,
+    /// How many parts the batch or the micro-batch is cut into.
+    parts: usize,
 }
 
 impl Subject {
@@ -47,7 +48,7 @@ impl Subject {
             pipelined: settings.pipelined || options.pipelining != Pipelining::Off,
             ..settings.clone()
         };
-        let choices = Choices { options: options.clone(), settings, has_smaller_batch: false };
+        let choices = Choices { options: options.clone(), settings, parts: 1 };
         Self { program, choices, interface: Interface::Native }
     }
 
@@ -71,6 +72,11 @@ impl Subject {
             let mut estimate = planner.plan(&self.choices)?;
             if !estimate.fits() {
                 estimate.remedies = remedies::find(&mut planner, &estimate);
+                estimate.advice = smaller.map_or_else(|| remedies::on_batch(&estimate), |_| None);
+            }
+            if matches!(self.choices.options.recomputation, Recomputation::Budget(_)) {
+                let assumed = "automatic, in place of the host's memory budget";
+                estimate.assumptions.push(("recomputation".to_owned(), assumed.to_owned()));
             }
             Ok(estimate)
         })
@@ -91,16 +97,16 @@ impl Subject {
 struct Planner<'a> {
     subject: &'a Subject,
     smaller: Smaller<'a>,
-    prepared: Vec<((Options, bool), Program)>,
+    prepared: Vec<((Options, usize), Program)>,
 }
 
 impl Planner<'_> {
     fn plan(&mut self, choices: &Choices) -> Result<Estimate> {
-        let key = (self.options_for(choices), choices.has_smaller_batch);
+        let key = (self.options_for(choices), choices.parts);
         let known = self.prepared.iter().position(|(known, _)| *known == key);
         if known.is_none() {
-            let mut program = match self.smaller.filter(|_| choices.has_smaller_batch) {
-                Some(smaller) => smaller()?,
+            let mut program = match self.smaller.filter(|_| choices.parts > 1) {
+                Some(smaller) => smaller(choices.parts)?,
                 None => self.subject.program.clone(),
             };
             if matches!(key.0.pipelining, Pipelining::Automatic(_)) {

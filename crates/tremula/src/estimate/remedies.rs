@@ -1,7 +1,7 @@
 //! Plans a program that does not fit again, with each change that might help.
 
 use tremula_compiler::Pipelining;
-use tremula_ipu::{Estimate, Remedy};
+use tremula_ipu::{Estimate, Remedy, Use};
 use tremula_ir::{DType, Graph, Node, Op, Phase, Program};
 
 use super::Planner;
@@ -10,13 +10,14 @@ use super::changes::Change;
 /// A change is listed if it saves at least this part of the fullest tile.
 const LEAST_SAVING: u64 = 200;
 const MOST_IPUS: usize = 64;
+const MOST_PARTS: usize = 64;
 
 /// Each change that helps, the best first. If none is enough, then also a combination.
 pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
     let worthwhile = before.fullest_tile_bytes() / LEAST_SAVING;
     let mut found: Vec<(Change, Remedy)> = candidates(planner, before)
         .into_iter()
-        .filter_map(|change| Some((change, try_changes(planner, before, &[change])?)))
+        .filter_map(|change| mildest(planner, before, change))
         .collect();
     found.sort_by_key(|(_, remedy)| remedy.fullest_tile_bytes);
     let (changes, mut remedies): (Vec<_>, Vec<_>) = found.into_iter().unzip();
@@ -27,6 +28,34 @@ pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
         remedies.splice(0..0, together);
     }
     remedies
+}
+
+/// `change` with its outcome. A batch is halved again and again, if the program then fits.
+fn mildest(planner: &mut Planner, before: &Estimate, change: Change) -> Option<(Change, Remedy)> {
+    let remedy = try_changes(planner, before, &[change])?;
+    let further = match change {
+        Change::SmallerMicroBatch(factor @ ..MOST_PARTS) => Change::SmallerMicroBatch(2 * factor),
+        Change::SmallerBatch(factor @ ..MOST_PARTS) => Change::SmallerBatch(2 * factor),
+        _ => return Some((change, remedy)),
+    };
+    let helps = remedy.saved_tile_bytes > before.fullest_tile_bytes() / LEAST_SAVING;
+    let better = (helps && !remedy.fits).then(|| mildest(planner, before, further)).flatten();
+    better.filter(|(_, better)| better.fits).or(Some((change, remedy)))
+}
+
+/// Advice for a program that fixes its own batch size, so that no other can be planned.
+pub(super) fn on_batch(estimate: &Estimate) -> Option<String> {
+    let fullest = estimate.ipus.iter().max_by_key(|ipu| ipu.fullest_tile_bytes)?;
+    let grows = |(kind, _): &&(Use, u64)| matches!(kind, Use::Activations | Use::Stashes);
+    let growing: u64 = fullest.at_peak.iter().filter(grows).map(|part| part.1).sum();
+    let share = 100.0 * growing as f64 / fullest.at_peak.iter().map(|x| x.1 as f64).sum::<f64>();
+    (share >= 10.0).then(|| {
+        format!(
+            "Activations and gradients are {share:.0}% of the fullest IPU's peak. A smaller \
+             micro-batch, with more gradient accumulation, shrinks the activations. That saving is \
+             not planned here."
+        )
+    })
 }
 
 fn candidates(planner: &Planner, before: &Estimate) -> Vec<Change> {
@@ -45,9 +74,10 @@ fn candidates(planner: &Planner, before: &Estimate) -> Vec<Change> {
         (Change::ShardState, trains && before.replicas > 1),
         (Change::OffChipState, trains),
         (Change::OffChipActivations, trains && !has_pipeline),
-        (Change::SmallerMicroBatch, trains && planner.smaller.is_some()),
-        (Change::SmallerBatch, !trains && planner.smaller.is_some()),
-        (Change::MoreIpus(more_ipus), more_ipus <= MOST_IPUS),
+        (Change::SmallerMicroBatch(2), trains && planner.smaller.is_some()),
+        (Change::SmallerBatch(2), !trains && planner.smaller.is_some()),
+        (Change::MoreIpus(more_ipus), more_ipus <= MOST_IPUS && !has_pipeline),
+        (Change::MoreStages(more_ipus), more_ipus <= MOST_IPUS && has_pipeline),
     ];
     let is_offered = |change: &Change| change.option_in(subject.interface).is_some();
     all.into_iter().filter(|&(_, applies)| applies).map(|x| x.0).filter(is_offered).collect()

@@ -6,9 +6,9 @@ use tremula_ir::{Error, Program, Result, Type};
 use tremula_onnx::{Given, Model};
 
 use super::Subject;
-use super::host::{Change, Search, finer_parts, peak_of};
+use super::host::{Change, Search, finer_parts};
 use crate::panics::catch_panic;
-use crate::profile::HostRemedy;
+use crate::profile::{Footprint, HostRemedy};
 use crate::{Options, Session};
 
 /// The estimate for a model's inference on inputs like `given`.
@@ -19,7 +19,7 @@ pub(crate) fn of_model(
     settings: &Settings,
 ) -> Result<Estimate> {
     let program = |parts| catch_panic(|| program_for(model, given, parts, options.precision));
-    Subject::new(program(1)?, &options.for_compiler(), settings).estimate(Some(&|| program(2)))
+    Subject::new(program(1)?, &options.for_compiler(), settings).estimate(Some(&program))
 }
 
 impl Session {
@@ -28,7 +28,7 @@ impl Session {
         let size_under = |options: &Options| {
             let program = program_for(&self.model, given, options.accumulation, options.precision)?;
             let target = self.engine.context().target;
-            Ok(peak_of(&compile(program, &options.for_compiler(), target)?.plan, 1))
+            Ok(Footprint::of(&compile(program, &options.for_compiler(), target)?.plan).peak(1))
         };
         let is_wide = self.options.precision == Precision::Float32;
         let candidates = [

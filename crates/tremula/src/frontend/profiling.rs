@@ -128,7 +128,10 @@ impl Loaded {
         let title = name.map_or("a program".into(), |name| name.to_string_lossy());
         let inputs = self.plan().streams.iter().filter(|stream| !stream.to_host);
         let inputs = inputs.map(|stream| (&*stream.name, &stream.ty));
-        Ok(Figures::new(&title, inputs, recorder, self.engine.context(), self.estimate()?.clone()))
+        let ipu = self.estimate()?.clone();
+        let mut figures = Figures::new(&title, inputs, recorder, self.engine.context(), ipu);
+        figures.memory.leave_out_files(self.engine.site(), &self.state);
+        Ok(figures)
     }
 }
 

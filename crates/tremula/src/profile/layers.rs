@@ -14,8 +14,8 @@ const TAPE: &str = "gradient_tape/";
 
 /// What one layer of a model costs in a run, with its gradient.
 ///
-/// A layer is the nodes whose names share a path, such as `/encoder/layer.0/output/dense`, or else
-/// one node. A step that fuses several layers is charged to the first.
+/// A layer is a PyTorch module, the nodes whose names share a path such as `/encoder/layer.0/dense`,
+/// or else one node. A step that fuses several layers is charged to the first.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct LayerProfile {
     name: String,
@@ -87,15 +87,28 @@ fn layer_name(origin: &str) -> String {
         _ => match (rest.strip_prefix("in "), quoted(rest)) {
             // A PyTorch op, as `linear in model.py:12 (encoder.fc)` or `relu in model.py:13`.
             (Some(place), _) => {
-                let module = place.strip_suffix(')').and_then(|x| x.rsplit_once(" ("));
-                module.map_or(place, |x| x.1).to_owned()
+                let module = place.strip_suffix(')').and_then(module_after_line);
+                module.unwrap_or(place).to_owned()
             }
             (_, Some((name, ""))) if !name.is_empty() => scope_of(&name).to_owned(),
+            // A node that PyTorch's exporter has noted the module of.
+            (_, Some((_, after))) if after.starts_with(" in \"") => {
+                quoted(&after[4..]).map_or_else(|| origin.to_owned(), |(module, _)| module)
+            }
             // A node of a function is the call's, whose name alone tells its uses apart.
             (_, Some((_, after))) if after.starts_with(" of ") => layer_name(&after[4..]),
             _ => origin.to_owned(),
         },
     }
+}
+
+/// What follows `file:12 (`. A file's name and a module's may both have brackets.
+fn module_after_line(place: &str) -> Option<&str> {
+    let follows_line = |&at: &usize| {
+        place[..at].rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok())
+    };
+    let mut opens = place.match_indices(" (").map(|x| x.0);
+    opens.clone().find(follows_line).or_else(|| opens.by_ref().last()).map(|at| &place[at + 2..])
 }
 
 /// The origin of a loss also says what its labels must be, for the sake of errors.
@@ -137,8 +150,10 @@ mod tests {
             (r#"Relu "/Relu_1""#, "/Relu_1"),
             (r#"Gemm "a \"b\"\n\\""#, r#"a "b"\n\"#),
             (r#"Mul "inner/x" of Block "net/block_2/call""#, "net/block_2"),
+            (r#"Gemm "node_Gemm_7" in "blocks.1.fc""#, "blocks.1.fc"),
             (r#"MatMul "gradient_tape/model/dense/MatMul""#, "model/dense"),
             ("linear in /a (1)/model.py:12 (encoder.fc)", "encoder.fc"),
+            ("linear in model.py:12 (enc (big))", "enc (big)"),
             ("relu in /a/model.py:13", "/a/model.py:13"),
             (r#"the update of "fc.weight""#, "the optimizer"),
             ("the loss, whose labels must be from 0 to 9", "the loss"),

@@ -35,6 +35,7 @@ use self::machine::Machine;
 pub(crate) use self::machine::peak_flop_rate;
 pub(crate) use self::memory::{Footprint, HostRemedy, Memory, largest_temporaries};
 pub use self::options::ProfileOptions;
+pub(crate) use self::options::is_too_large_to_run;
 pub(crate) use self::recorder::Recorder;
 use self::steps::Steps;
 use self::timeline::Timeline;
@@ -52,9 +53,11 @@ impl Profile {
         Duration::from_secs_f64(self.0.time.as_ref().map_or(0.0, |time| time.seconds))
     }
 
-    /// The parts of the model, in the order in which they first run.
+    /// The parts of the model that have steps of their own, in the order in which they first run.
     pub fn layers(&self) -> &[LayerProfile] {
-        &self.0.layers
+        // Those that only the IPU estimate has come last.
+        let on_host = self.0.steps.rows.iter().map(|row| row.layer + 1).max();
+        &self.0.layers[..on_host.unwrap_or(0)]
     }
 
     /// The planned peak of the host's memory in bytes, with weights, inputs and outputs.

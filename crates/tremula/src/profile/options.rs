@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tremula_base::{Error, Result, interrupt};
+use tremula_base::{Error, Result, interrupt, memory};
 use tremula_ipu::Settings;
 
 use super::Recorder;
@@ -60,7 +60,7 @@ impl ProfileOptions {
     }
 
     /// Compares the planned peak of the host's memory with this many bytes, and says what would
-    /// help if it is more.
+    /// help if it is more. A peak over the memory that the process may use is always compared so.
     pub fn host_memory(self, bytes: usize) -> Self {
         Self { host_memory: Some(bytes), ..self }
     }
@@ -104,4 +104,13 @@ impl ProfileOptions {
         }
         Ok(recorder)
     }
+}
+
+/// Whether a run has failed for want of memory, so that the profile is to be of its plan alone.
+pub(crate) fn is_too_large_to_run(error: &Error) -> bool {
+    let is_too_large = memory::is_refusal(error);
+    if is_too_large {
+        log::warn!("the profile has no times: {}", error.message());
+    }
+    is_too_large
 }

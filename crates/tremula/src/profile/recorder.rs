@@ -22,6 +22,7 @@ pub(crate) struct Recorder {
 /// A plan, with the sum of its timings.
 pub(crate) struct Recorded {
     pub plan: Arc<Plan>,
+    /// There are none if the plan is never to run.
     pub weights: Vec<Arc<Buffer>>,
     /// Those of this process.
     pub replicas: usize,
@@ -36,7 +37,19 @@ pub(crate) struct Run {
     pub spans: Vec<(usize, Vec<Span>)>,
 }
 
+impl Recorded {
+    fn new(plan: Arc<Plan>, weights: Vec<Arc<Buffer>>, replicas: usize) -> Self {
+        let tallies = plan.segments.iter().map(|x| vec![Tally::default(); x.steps.len()]).collect();
+        Self { plan, weights, replicas, tallies }
+    }
+}
+
 impl Recorder {
+    /// One that has only `plan`, whose weights have not been made.
+    pub fn of_plan(plan: Plan) -> Self {
+        Self { plans: vec![Recorded::new(Arc::new(plan), Vec::new(), 1)], ..Self::default() }
+    }
+
     /// One that has the plan of `executable`, and no runs.
     pub fn before_running(executable: &Executable, replicas: usize) -> Self {
         let mut recorder = Self::default();
@@ -63,9 +76,7 @@ impl Recorder {
     fn include(&mut self, executable: &Executable, replicas: usize) -> usize {
         let plan = executable.shared_plan();
         self.plans.iter().position(|known| Arc::ptr_eq(&known.plan, plan)).unwrap_or_else(|| {
-            let tallies = plan.segments.iter().map(|x| vec![Tally::default(); x.steps.len()]);
-            let (weights, tallies) = (executable.weights().to_vec(), tallies.collect());
-            self.plans.push(Recorded { plan: plan.clone(), weights, replicas, tallies });
+            self.plans.push(Recorded::new(plan.clone(), executable.weights().to_vec(), replicas));
             self.plans.len() - 1
         })
     }

@@ -49,9 +49,11 @@ impl Pass {
     pub const ALL: [Self; 5] =
         [Self::Forward, Self::Recomputed, Self::Backward, Self::Update, Self::Exchange];
 
-    fn of(step: &Step, Tags { phase, recompute, .. }: Tags) -> Self {
+    fn of(step: &Step, place: &str, Tags { phase, recompute, .. }: Tags) -> Self {
         match phase {
             _ if !matches!(step.action, tremula_runtime::Action::Kernel(_)) => Self::Exchange,
+            // The nodes of a `popxl` program have no phases.
+            Phase::Other if place.starts_with("the gradient of ") => Self::Backward,
             Phase::Other | Phase::Forward => Self::Forward,
             Phase::Backward if recompute => Self::Recomputed,
             Phase::Backward => Self::Backward,
@@ -96,12 +98,13 @@ impl StepRow {
     fn new(step: &Step, cost: Cost) -> Option<Self> {
         let origin = step.parts.iter().map(|x| &x.origin).find(|x| x.description().is_some());
         let result = step.operands.last().map(|x| Type::new(x.dtype, &x.layout.shape).to_string());
+        let place = origin.and_then(|x| x.description()).map_or("", without_advice);
         Some(Self {
             kernel: kernel_name(step)?,
             ops: step.summary(),
-            origin: origin.and_then(|x| x.description()).map_or("", without_advice).to_owned(),
+            origin: place.to_owned(),
             result: result.unwrap_or_default(),
-            pass: Pass::of(step, origin.map(|x| x.tags()).unwrap_or_default()),
+            pass: Pass::of(step, place, origin.map(|x| x.tags()).unwrap_or_default()),
             layer: 0,
             cost,
         })

@@ -130,6 +130,9 @@ fn memory(memory: &Memory) -> String {
     for &(name, bytes) in memory.parts.iter().filter(|(_, bytes)| *bytes > 0) {
         parts.row([name, &size(bytes)]);
     }
+    if memory.in_files > 0 {
+        parts.row(["in files, not counted", &size(memory.in_files)]);
+    }
     let (at_peak, live) = (memory.at_peak(), memory.live.get(memory.peak).copied().unwrap_or(0));
     let heading = format!("largest of {} temporaries in the peak of {}", at_peak.len(), size(live));
     let mut blocks = vec![parts.to_string(), tensors(&heading, at_peak)];
@@ -181,12 +184,16 @@ fn ipu(estimate: &Result<Estimate, String>) -> String {
     let Estimate { machine, ipus, replicas, .. } = estimate;
     let each = if *replicas > 1 { format!(" for each of {replicas} replicas") } else { "".into() };
     let verdict = if estimate.fits() { "fits" } else { "DOES NOT FIT" };
-    let heading = format!("IPU estimate: {verdict} on {} x {}{each}", ipus.len(), machine.name);
+    let is_whole = machine.tiles == machine.chip.machine().tiles;
+    let part = if is_whole { String::new() } else { format!(" with only {} tiles", machine.tiles) };
+    let heading =
+        format!("IPU estimate: {verdict} on {} x {}{part}{each}", ipus.len(), machine.name);
     let assumed = estimate.assumptions.iter().map(|(name, value)| format!("{name} {value}"));
     let notes = estimate.accuracy.iter().map(|accuracy| accuracy.label.clone());
     let notes = notes.chain([format!("Assumed: {}.", assumed.collect::<Vec<_>>().join(", "))]);
     let notes = notes.map(|note| wrapped(&printable(&note))).collect();
-    section(&heading, [cycles(estimate), tiles(estimate), misfit(estimate), notes])
+    let advice = estimate.advice.as_deref().map(wrapped).unwrap_or_default();
+    section(&heading, [cycles(estimate), tiles(estimate), misfit(estimate), advice, notes])
 }
 
 /// `text` as lines of at most [`PROSE_WIDTH`] bytes, unless a word is longer.

@@ -17,7 +17,7 @@ impl Trainer {
         let step = self.step_for(batch, split)?;
         // Stages can overlap as soon as there are several, and several micro-batches.
         let settings = Settings { pipelined: split.parts > 1, ..settings.clone() };
-        let smaller = || Ok(self.step_for(batch, self.finer(batch, split)?)?.program);
+        let smaller = |factor| Ok(self.step_for(batch, self.finer(batch, split, factor)?)?.program);
         Subject::new(step.program, &self.task.for_compiler(Purpose::Train), &settings)
             .with_variables(&step.variables)
             .estimate(Some(&smaller))
@@ -31,10 +31,10 @@ impl Trainer {
         })
     }
 
-    /// The split with twice as many micro-batches.
-    fn finer(&self, batch: &Batch<'_>, split: Split) -> Result<Split> {
-        let finer = batch.split(self.task.team.local, 2 * split.parts)?;
-        let is_halved = finer.parts == 2 * split.parts;
-        is_halved.then_some(finer).ok_or_else(|| Error::input("a micro-batch cannot be halved"))
+    /// The split with `factor` times as many micro-batches.
+    fn finer(&self, batch: &Batch<'_>, split: Split, factor: usize) -> Result<Split> {
+        let finer = batch.split(self.task.team.local, factor * split.parts)?;
+        let is_even = finer.parts == factor * split.parts;
+        is_even.then_some(finer).ok_or_else(|| Error::input("a micro-batch cannot be cut so"))
     }
 }

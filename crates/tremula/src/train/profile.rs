@@ -5,7 +5,7 @@ use tremula_base::{Buffer, Result, TensorRef};
 use super::Trainer;
 use super::batch::Batch;
 use super::trainer::collect;
-use crate::profile::{Figures, Profile, ProfileOptions, Recorder};
+use crate::profile::{Figures, Profile, ProfileOptions, Recorder, is_too_large_to_run};
 
 impl Trainer {
     /// Measures training steps on `batch`, and estimates what one would take on IPUs.
@@ -59,7 +59,10 @@ impl Trainer {
         self.rules.holds_weights = true;
         let recorder = options.record(is_job, |x| self.train_on(batch, Some(x)).map(drop));
         self.rules.holds_weights = false;
-        recorder
+        match recorder {
+            Err(error) if !is_job && is_too_large_to_run(&error) => self.prepare(batch),
+            recorder => recorder,
+        }
     }
 
     fn profile_of(
@@ -72,6 +75,7 @@ impl Trainer {
         let inputs = batch.0.iter().map(|(name, tensor)| (*name, tensor.ty()));
         let mut figures =
             Figures::new("a training step", inputs, recorder, self.engine.context(), ipu);
+        figures.memory.leave_out_files(self.engine.site(), &self.store.state);
         figures.memory.add_part("copies to undo a failed step", self.store.backup_bytes());
         figures.memory.compare_with(options, |excess| self.host_remedies(batch, excess));
         figures.into_profile()

@@ -224,16 +224,12 @@ impl Task {
             }
         };
         let skip_non_finite = purpose == Purpose::Train;
-        let offloads = |what| self.options.scaling.offloads(what);
         train::Schedule {
             micro_batches,
             fetches,
             skip_non_finite,
             replication: self.replication(purpose),
-            off_chip: OffChip {
-                weights: offloads(Offload::Weights),
-                optimizer_state: offloads(Offload::Optimizer),
-            },
+            off_chip: off_chip(&self.options.scaling),
             ..train::Schedule::default()
         }
     }
@@ -283,7 +279,7 @@ impl Task {
         }
     }
 
-    /// The step that trains, with the optimizer's state sharded as `scaling` says.
+    /// The step that trains, with the optimizer's state sharded and offloaded as `scaling` says.
     pub fn training_step(
         &self,
         mut forward: Forward,
@@ -291,10 +287,18 @@ impl Task {
         optimizer: &train::Optimizer,
         scaling: &Scaling,
     ) -> Result<Step> {
-        let replication = self.team.replication(scaling);
-        let schedule = train::Schedule { replication, ..self.schedule(Purpose::Train, parts) };
+        let (replication, off_chip) = (self.team.replication(scaling), off_chip(scaling));
+        let schedule =
+            train::Schedule { replication, off_chip, ..self.schedule(Purpose::Train, parts) };
         forward.initial.clone_from(&self.initial);
         train::training_step(forward, LOSS, optimizer, &schedule)
+    }
+}
+
+fn off_chip(scaling: &Scaling) -> OffChip {
+    OffChip {
+        weights: scaling.offloads(Offload::Weights),
+        optimizer_state: scaling.offloads(Offload::Optimizer),
     }
 }
 

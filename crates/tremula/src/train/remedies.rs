@@ -6,13 +6,14 @@ use tremula_base::sizes::format_size;
 use tremula_base::{Error, Result};
 use tremula_compiler::{Precision, compile, convert_precision_except};
 use tremula_runtime::Plan;
+use tremula_train::Variable;
 
 use super::Trainer;
 use super::batch::Batch;
 use super::program::Purpose;
-use crate::estimate::host::{Change, Search, finer_parts, peak_of};
+use crate::estimate::host::{Change, Search, finer_parts};
 use crate::panics::catch_panic;
-use crate::profile::{HostRemedy, largest_temporaries};
+use crate::profile::{Footprint, HostRemedy, largest_temporaries};
 use crate::terminal::printable;
 use crate::{Options, Recompute};
 
@@ -26,8 +27,16 @@ impl Trainer {
         excess: usize,
     ) -> Result<Vec<HostRemedy>> {
         let (options, replicas) = (&self.task.options, self.task.team.local);
-        let size_under =
-            |options: &Options| Ok(peak_of(&self.plan_under(options, batch)?, replicas));
+        let size_under = |options: &Options| {
+            let (plan, variables) = self.plan_under(options, batch)?;
+            let whole = Footprint::of(&plan);
+            let filed = Footprint {
+                remote_buffers: whole.remote_buffers,
+                ..Footprint::off_chip(&variables)
+            };
+            let has_files = options.scaling.offload_dir.is_some();
+            Ok(whole.peak(replicas) - if has_files { filed.peak(replicas) } else { 0 })
+        };
         let mut candidates = self.candidates(batch)?;
         if options.scaling.memory_budget.is_none() {
             candidates.push(vec![Change::Recompute]);
@@ -35,6 +44,7 @@ impl Trainer {
         if self.task.team.replicas() > 1 {
             candidates.push(vec![Change::ShardState]);
         }
+        candidates.push(vec![Change::StateInFiles, Change::StateAndActivationsInFiles]);
         Search { options, excess, size_under: &size_under }.remedies(&candidates)
     }
 
@@ -51,7 +61,7 @@ impl Trainer {
     fn advice(&self, batch: &Batch<'_>, budget: usize) -> Result<Option<String>> {
         let mut options = self.task.options.clone().recompute(Recompute::Auto);
         options.scaling.memory_budget = None;
-        let plan = self.plan_under(&options, batch)?;
+        let (plan, _) = self.plan_under(&options, batch)?;
         let arena = plan.main().frame_size;
         let Some(excess @ 1..) = arena.checked_sub(budget) else { return Ok(None) };
         let size = |bytes: usize| format_size(bytes as u64);
@@ -59,7 +69,8 @@ impl Trainer {
         for (name, bytes) in largest_temporaries(&plan).into_iter().take(NAMED_TENSORS) {
             _ = write!(text, "\n    {:>10}  {}", size(bytes), printable(&name));
         }
-        let size_under = |options: &Options| Ok(self.plan_under(options, batch)?.main().frame_size);
+        let size_under =
+            |options: &Options| Ok(self.plan_under(options, batch)?.0.main().frame_size);
         let mut candidates = self.candidates(batch)?;
         candidates.push(vec![Change::OffloadActivations]);
         let remedies =
@@ -88,8 +99,8 @@ impl Trainer {
         ])
     }
 
-    /// The plan of a step under other `options`, which leave the types of the weights as they are.
-    fn plan_under(&self, options: &Options, batch: &Batch<'_>) -> Result<Plan> {
+    /// A step's plan and variables under other `options`, which leave the weights' types alone.
+    fn plan_under(&self, options: &Options, batch: &Batch<'_>) -> Result<(Plan, Vec<Variable>)> {
         let task = &self.task;
         let split = batch.split(task.team.local, options.accumulation)?;
         let mut forward = batch.with_piece(split, |x| task.specialise(Purpose::Train, x))?.forward;
@@ -100,6 +111,9 @@ impl Trainer {
         let step =
             task.training_step(forward, split.parts, &self.rules.lowered, &options.scaling)?;
         let for_compiler = options.scaling.for_training_step(options.for_compiler());
-        Ok(compile(step.program, &for_compiler, self.engine.context().target)?.plan)
+        Ok((
+            compile(step.program, &for_compiler, self.engine.context().target)?.plan,
+            step.variables,
+        ))
     }
 }

@@ -66,7 +66,7 @@ impl Report<'_> {
         let steps: usize = segments.iter().map(|segment| segment.steps.len()).sum();
         writeln!(f, "Tremula summary. A figure is for the host CPU unless it is an IPU estimate.")?;
         writeln!(f, "\nPlan:\n  graphs: {}\n  steps: {steps}", segments.len())?;
-        writeln!(f, "\nMemory:\n  variables: {} B", footprint.variables)?;
+        writeln!(f, "\nMemory:\n  (of one replica)\n  variables: {} B", footprint.variables)?;
         writeln!(f, "  constants: {} B", footprint.constants)?;
         writeln!(f, "  temporaries at their peak: {} B", footprint.arena)?;
         let Some(Recorder { runs, total, .. }) = self.recorder else { return Ok(()) };
@@ -110,7 +110,7 @@ impl Report<'_> {
         writeln!(f, "{:indent$}Sequence: {name}", "")?;
         for (position, step) in segment.steps.iter().enumerate() {
             let time = self.recorder.map(|x| x.plans[0].tallies[index][position].time);
-            let time = time.map(|time| format!(" [{time:.1?} measured]"));
+            let time = time.map(|time| format!(" [{time:.1?} in all runs, measured]"));
             self.step(f, step, &time.unwrap_or_default(), indent + 2, listed)?;
         }
         Ok(())

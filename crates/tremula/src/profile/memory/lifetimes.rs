@@ -178,6 +178,8 @@ fn maker(step: &Step) -> String {
     origin.map(without_advice).map_or_else(|| step.summary(), str::to_owned)
 }
 
-fn type_of(operand: &Operand) -> String {
-    Type::new(operand.dtype, &operand.layout.shape).to_string()
+/// That of what is stored, which has one element along an axis that the step broadcasts.
+pub(super) fn type_of(operand: &Operand) -> String {
+    let stored = |(size, stride): (usize, _)| if stride == 0 { size.min(1) } else { size };
+    Type::new(operand.dtype, &operand.layout.axes().map(stored).collect::<Vec<_>>()).to_string()
 }

@@ -7,10 +7,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
-use tremula_base::{Result, Type};
-use tremula_runtime::{Place, Plan, Role};
+use tremula_base::{Result, memory};
+use tremula_runtime::{Place, Plan, Role, Site};
+use tremula_train::{State, Variable};
 
-use self::lifetimes::Schedule;
+use self::lifetimes::{Schedule, type_of};
 use super::layers::without_advice;
 use super::recorder::Recorded;
 use super::steps::Steps;
@@ -26,6 +27,8 @@ pub(crate) struct HostRemedy {
 
 /// How many of the tensors that are held all along are named.
 const LARGEST_HELD: usize = 50;
+
+const REMOTE_BUFFERS: &str = "remote buffers";
 
 /// The bytes that one replica needs, by what they are for.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +47,7 @@ impl Footprint {
     pub fn of(plan: &Plan) -> Self {
         let main = plan.main();
         let bytes = |role| main.parameters_with(role).map(|x| x.ty.bytes()).sum::<usize>();
-        let state = main.parameters_with(Role::State).filter(|x| x.name.starts_with("optimizer/"));
+        let state = main.parameters_with(Role::State).filter(|x| is_optimizer_state(&x.name));
         Self {
             constants: plan.weight_sizes.iter().sum(),
             variables: bytes(Role::State),
@@ -55,16 +58,36 @@ impl Footprint {
         }
     }
 
+    /// That of those `variables` which are off chip.
+    pub fn off_chip(variables: &[Variable]) -> Self {
+        let off_chip = variables.iter().filter(|variable| variable.off_chip);
+        let state = off_chip.clone().filter(|variable| is_optimizer_state(&variable.name));
+        Self {
+            variables: off_chip.map(|variable| variable.stored_type().bytes()).sum(),
+            optimizer_state: state.map(|variable| variable.stored_type().bytes()).sum(),
+            ..Self::default()
+        }
+    }
+
+    /// That of a process with `replicas` replicas.
+    pub fn peak(&self, replicas: usize) -> usize {
+        self.constants + replicas * self.own_parts().iter().map(|(_, bytes)| bytes).sum::<usize>()
+    }
+
     /// The parts other than constants, each with its name.
     fn own_parts(&self) -> [(&'static str, usize); 5] {
         [
             ("variables", self.variables - self.optimizer_state),
             ("optimizer state", self.optimizer_state),
-            ("remote buffers", self.remote_buffers),
+            (REMOTE_BUFFERS, self.remote_buffers),
             ("inputs and outputs", self.inputs_and_outputs),
             ("temporaries", self.arena),
         ]
     }
+}
+
+fn is_optimizer_state(variable: &str) -> bool {
+    variable.starts_with("optimizer/")
 }
 
 /// Every size is for all of the process's replicas.
@@ -73,6 +96,8 @@ pub(crate) struct Memory {
     pub planned_peak: usize,
     /// What the peak is made of. The last part is the arena.
     pub(super) parts: Vec<(&'static str, usize)>,
+    /// The bytes in mapped files, which are no part of the peak.
+    pub(super) in_files: usize,
     /// The largest variables and constants.
     pub(super) held: Vec<Block>,
     /// The row of each step in the order of a run, with a loop's body once.
@@ -123,9 +148,10 @@ impl Memory {
             for (part, (_, bytes)) in parts.iter_mut().zip(Footprint::of(plan).own_parts()) {
                 part.1 = part.1.max(bytes * replicas);
             }
-            let is_new: Vec<bool> = weights.iter().map(|x| seen.insert(Arc::as_ptr(x))).collect();
-            let new = weights.iter().zip(&is_new).filter(|(_, is_new)| **is_new);
-            constants += new.map(|(weight, _)| weight.len()).sum::<usize>();
+            let is_new = |at| weights.get(at).is_none_or(|x| seen.insert(Arc::as_ptr(x)));
+            let is_new: Vec<bool> = (0..plan.weight_sizes.len()).map(is_new).collect();
+            let new = plan.weight_sizes.iter().zip(&is_new).filter(|(_, is_new)| **is_new);
+            constants += new.map(|(bytes, _)| bytes).sum::<usize>();
             held.extend(held_by(recorded, is_new));
         }
         parts.insert(0, ("constants", constants));
@@ -139,10 +165,28 @@ impl Memory {
             schedule: schedule.rows,
             temporaries: schedule.lifetimes,
             budget: None,
+            in_files: 0,
             parts,
             held,
             live,
         }
+    }
+
+    /// Takes out of the peak what `site` keeps in files of the plan that runs on `state`.
+    pub fn leave_out_files(&mut self, site: &Site, state: &State) {
+        if site.offload_dir.is_none() {
+            return;
+        }
+        let filed = Footprint::off_chip(state.variables()).own_parts();
+        for ((name, bytes), (_, own)) in self.parts[1..].iter_mut().zip(filed) {
+            let filed = if *name == REMOTE_BUFFERS { *bytes } else { own * state.replicas().len() };
+            let filed = filed.min(*bytes);
+            *bytes -= filed;
+            self.in_files += filed;
+        }
+        self.planned_peak -= self.in_files;
+        let is_filed = |name: &str| state.variables().iter().any(|x| x.off_chip && x.name == name);
+        self.held.retain(|block| !is_filed(&block.name));
     }
 
     /// Adds memory that the owner of the plans holds for their sake.
@@ -157,7 +201,8 @@ impl Memory {
         options: &ProfileOptions,
         remedies: impl FnOnce(usize) -> Result<Vec<HostRemedy>>,
     ) {
-        self.budget = options.host_memory.map(|bytes| {
+        let exceeded_limit = memory::limit().ok().filter(|&limit| limit < self.planned_peak);
+        self.budget = options.host_memory.or(exceeded_limit).map(|bytes| {
             let excess = self.planned_peak.saturating_sub(bytes);
             let found = if excess > 0 { remedies(excess) } else { Ok(Vec::new()) };
             Budget { bytes, remedies: found.map_err(|error| on_one_line(&error.to_string())) }
@@ -200,7 +245,7 @@ fn held_by(Recorded { plan, replicas, .. }: &Recorded, mut wanted: Vec<bool>) ->
                 let reader = step.parts.iter().find_map(|part| part.origin.description());
                 blocks.push(Block {
                     name: format!("a constant of {}", reader.map_or("the model", without_advice)),
-                    ty: Type::new(operand.dtype, &operand.layout.shape).to_string(),
+                    ty: type_of(operand),
                     bytes: plan.weight_sizes[index],
                 });
             }

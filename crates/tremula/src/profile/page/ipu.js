@@ -43,7 +43,7 @@ function ipuRemedies() {
     { title: "Cycles", value: (remedy) => remedy.cycles, show: change },
   ];
   const remedies = remedyTable(estimate.remedies, columns, (remedy) => remedy.fits);
-  return el("div", "columns", el("div", { id: "remedies" }, el("h3", {}, "What would help, found by planning again"), remedies));
+  return el("div", "columns", el("div", { id: "remedies" }, el("h3", {}, "What would help, found by planning again"), remedies, estimate.advice && el("p", "note", estimate.advice)));
 }
 
 function ipuSection() {

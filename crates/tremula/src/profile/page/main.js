@@ -25,7 +25,7 @@ function ipuCard() {
   if (!estimate) return card("On an IPU", "estimated", "No estimate", "The reason is below.", "soft");
   const { machine, ipus } = estimate;
   const tile = percent(fullestIpu().fullest_tile_bytes / machine.tile_bytes);
-  const detail = `fullest tile at ${tile}; ${duration(totalCycles() / machine.clock_hertz)} a run`;
+  const detail = `fullest of ${count(machine.tiles)} tiles at ${tile}; ${duration(totalCycles() / machine.clock_hertz)} a run; uncalibrated`;
   return card(`On ${ipus.length} × ${machine.name}`, "estimated", fitsIpu() ? "Fits" : "Does not fit", detail, fitsIpu() ? "good" : "bad");
 }
 

@@ -107,5 +107,5 @@ function memorySection() {
   ];
   const held = el("div", { id: "held" }, el("h3", {}, "Held all along"), tensorTable(memory.held, 5));
   const tensors = el("div", "columns", curve && live, held);
-  return section("memory", "Memory", "planned", [], stack(parts), legend(notable, size), budgetAdvice(memory), curve, tensors);
+  return section("memory", "Memory", "planned", memory.in_files > 0 ? el("span", "soft", `besides ${size(memory.in_files)} in files`) : [], stack(parts), legend(notable, size), budgetAdvice(memory), curve, tensors);
 }
