@@ -202,11 +202,11 @@ def test_everything_unsupported_is_listed_at_once():
         assert part in str(refusal.value)
 
 
-def halving_loop(last):
+def halving_loop(last, count="count"):
     """Halves `x` up to ten times, with no first condition. The body's condition is `last`."""
     carried = {"i": i64(0), "go": YES, "h": f32(0)}
     body = graph([node("Mul", "h,half", "next"), last], carried, "more,next")
-    loop = node("Loop", "count,,x", "y", body=body)
+    loop = node("Loop", f"{count},,x", "y", body=body)
     return model(graph([loop], {"x": f32(0)}, "y", {"count": i64(10), "half": f32(0.5)}), 16)
 
 
@@ -215,6 +215,15 @@ def halving_loop(last):
 )
 def test_a_loop_without_a_first_condition_obeys_its_body(last):
     check(halving_loop(last), {"x": f32(8)})
+
+
+def test_a_loop_that_floats_decide_is_not_compiled_for_each_of_them(tmp_path):
+    proto = halving_loop(node("Greater", "next,half", "more"), count="")
+    session, entries = tremula.Session(proto, cache_dir=tmp_path), []
+    for x in [8, 3, 100]:
+        check(proto, {"x": f32(x)}, session=session)
+        entries.append(len(list(tmp_path.glob("*.plan"))))
+    assert entries[0] == entries[-1] > 0
 
 
 def test_nested_loops_that_are_too_much_to_unroll_still_run():

@@ -294,6 +294,22 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The elements of a loop's condition. Floats that decide it are data, and seldom repeat.
+    pub fn condition(&self, value: &Value) -> Result<Tensor> {
+        let is_float = |&input: &usize| {
+            let graph = self.builder.graph();
+            graph.ty(graph.inputs[input].value).dtype.is_float()
+        };
+        match self.examine_value(value)? {
+            Knowledge::GivenInputs(inputs)
+                if self.is_for_session && inputs.iter().any(is_float) =>
+            {
+                self.require_elements(Knowledge::Nothing)
+            }
+            knowledge => self.require_elements(knowledge),
+        }
+    }
+
     fn require_elements(&self, knowledge: Knowledge) -> Result<Tensor> {
         match knowledge {
             Knowledge::Value(tensor) => Ok(tensor),

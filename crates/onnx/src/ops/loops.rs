@@ -137,7 +137,7 @@ fn repeat(node: Node<'_>) -> Result<Outputs> {
         carried.push(node.value(index)?);
     }
     if limit > u32::MAX as usize && keeps_condition(node, body) {
-        let starts = node.frame.known_value(&carried[0])?.scalars().any(Scalar::is_true);
+        let starts = node.frame.condition(&carried[0])?.scalars().any(Scalar::is_true);
         ensure!(!starts, "the loop would never end: neither a count nor its condition stops it");
     }
     let roll =
@@ -167,7 +167,7 @@ fn unrolled_loop<'p>(
     };
     let mut iterations = Unrolled::new(node, body, state)?;
     for index in 0..limit {
-        let condition = node.frame.known_value(&iterations.carried[0])?;
+        let condition = node.frame.condition(&iterations.carried[0])?;
         ensure!(
             condition.dtype() == DType::Bool && condition.ty().count() == 1,
             "the condition is {}",
