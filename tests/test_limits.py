@@ -66,6 +66,14 @@ def test_a_tiny_model_cannot_ask_for_terabytes(name):
         tremula.Session("model.onnx").run({"x": [[1]]})
 
 
+def test_a_window_without_a_kernel_is_not_spelled_out_over_millions_of_taps():
+    x = declare("x", "float64", [1, 1, 16, MILLION])
+    model = make_model(
+        [helper.make_node("Conv", ["x", "x"], ["y"])], [x], [declare("y", "float64", None)]
+    )
+    assert "262144 taps" in frugal_refusal("compile", save(model, "model.onnx"), "--no-cache")
+
+
 def test_a_shape_beyond_any_machine_is_refused():
     with pytest.raises(tremula.Error, match="too large"):
         tremula.Session(parsed("y = Expand(x, shape)", size=2**40))

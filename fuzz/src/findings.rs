@@ -12,9 +12,9 @@ use tremula::{ErrorKind, Result};
 
 use crate::{TARGET, path_of, save};
 
-/// A valid program may ask for years of work, so an input is stopped as by Ctrl-C after about a
-/// second. One that does not stop then is a hang.
-const REQUESTS_TO_STOP: u32 = 5;
+/// A valid program may loop for ever, so an input is stopped as by Ctrl-C after a fifth of a
+/// second. One that does not stop then is a hang. Waiting longer gives most of a run to such loops.
+const REQUESTS_TO_STOP: u32 = 1;
 
 const SECONDS_TO_HANG: u32 = 25;
 

@@ -6,6 +6,9 @@ use super::{Composite, Padding, arity, require_type};
 use crate::gradient::Backward;
 use crate::{Binary, DType, Error, Expr, Layout, Result, Scalar, Span, Type, Window, ensure};
 
+/// Without a kernel, each tap of a window becomes a few nodes.
+const MAX_EXPANDED_TAPS: usize = 1 << 18;
+
 /// The type of `x`, which is `[batch, channels, spatial..]`, after `windows` slide over it.
 pub(super) fn windowed_type(x: &Type, windows: &[Window]) -> Result<Type> {
     ensure!(
@@ -29,7 +32,14 @@ fn padded<'p>(x: Expr<'p>, windows: &[Window], fill: Scalar) -> Result<Expr<'p>>
 /// For each tap of the windows in row-major order, the part of the padded `x` that passes under it.
 fn tap_spans(x: Expr, windows: &[Window]) -> Result<Vec<Vec<Span>>> {
     let positions = windowed_type(&x.ty(), windows)?.shape;
-    let grid = Layout::row_major(&windows.iter().map(|window| window.size).collect::<Vec<_>>());
+    let sizes: Vec<usize> = windows.iter().map(|window| window.size).collect();
+    if sizes.iter().fold(1usize, |taps, &size| taps.saturating_mul(size)) > MAX_EXPANDED_TAPS {
+        return Err(Error::unsupported(format!(
+            "a window of {sizes:?} over {} has no kernel, and over {MAX_EXPANDED_TAPS} taps",
+            x.ty()
+        )));
+    }
+    let grid = Layout::row_major(&sizes);
     let under = |tap: usize| {
         let mut spans = x.whole_spans();
         for (axis, window) in windows.iter().enumerate() {
