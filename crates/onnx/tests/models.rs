@@ -213,10 +213,14 @@ fn functions_cannot_multiply_without_bound() {
 
 #[test]
 fn opsets_outside_the_range_are_refused() {
-    for version in [5, 1000] {
+    let load_at = |version| {
         let mut proto = model(&["x: float32[2]"], &["Neg x -> y"], Vec::new());
         proto.opset_import[0].version = version;
-        assert_eq!(Model::from_proto(&proto, 1).unwrap_err().kind(), ErrorKind::Unsupported);
+        Model::from_proto(&proto, 1)
+    };
+    load_at(1).unwrap();
+    for version in [0, 1000] {
+        assert_eq!(load_at(version).unwrap_err().kind(), ErrorKind::Unsupported);
     }
 }
 
