@@ -383,14 +383,19 @@ impl<'a> Frame<'a> {
         self.add_node(step).map_err(|error| error.at(&step.origin))
     }
 
+    /// What counts against [`MAX_NODES`].
+    fn size(&self) -> usize {
+        self.imported.get().max(self.builder.graph().value_count())
+    }
+
     /// Whether so much has been imported that a session should unroll no further.
     pub fn is_crowded(&self) -> bool {
-        self.imported.get().max(self.builder.graph().value_count()) > MAX_NODES / 8
+        self.size() > MAX_NODES / 8
     }
 
     fn count_imported(&self, nodes: usize) -> Result<()> {
         self.imported.set(self.imported.get() + nodes);
-        if self.imported.get().max(self.builder.graph().value_count()) > MAX_NODES {
+        if self.size() > MAX_NODES {
             return Err(Error::unsupported(format!("the model needs over {MAX_NODES} operations")));
         }
         Ok(())

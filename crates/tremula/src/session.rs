@@ -198,11 +198,10 @@ impl Session {
         given: &[Given],
         observer: &dyn Fn(Event),
     ) -> Result<Option<Arc<Executable>>> {
-        let known = self.plans.find(given);
-        if known.is_some() || self.staged.is_needed() {
-            return Ok(known);
+        if let Some(known) = self.plans.find(given) {
+            return Ok(Some(known));
         }
-        let specialised = catch_panic(|| self.model.specialise_if_static(given))?;
+        let specialised = self.staged.whole_program(&self.model, given)?;
         let Some(Specialised { program, baked_inputs }) = specialised else {
             self.staged.set_needed();
             return Ok(None);

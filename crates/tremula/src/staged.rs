@@ -8,7 +8,7 @@ use tremula_base::random::philox;
 use tremula_base::{Error, Result, Tensor, TensorRef};
 use tremula_ir::Program;
 use tremula_onnx::staged::{Backend, Datum, Stages};
-use tremula_onnx::{Declaration, Model};
+use tremula_onnx::{Declaration, Given, Model, Specialised};
 use tremula_runtime::{Bindings, Executable};
 
 use crate::panics::catch_panic;
@@ -37,6 +37,14 @@ impl Staged {
 
     pub fn set_needed(&self) {
         self.is_needed.store(true, Relaxed);
+    }
+
+    /// `model` as one program for `given`, unless it is run in pieces.
+    pub fn whole_program(&self, model: &Model, given: &[Given]) -> Result<Option<Specialised>> {
+        if self.is_needed() {
+            return Ok(None);
+        }
+        catch_panic(|| model.specialise_if_static(given))
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Operator, Outputs, general, op, outputs};
 use crate::frame::Value;
 use crate::node::Node;
 
-pub(super) const OPERATORS: &[Operator] = &[
+pub(crate) const OPERATORS: &[Operator] = &[
     general("NonZero", 9, 1, non_zero),
     op("Compress", 9, 2, compress).with("axis"),
     general("Unique", 11, 1, unique).with("axis sorted"),

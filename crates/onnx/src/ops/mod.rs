@@ -50,6 +50,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 use tremula_ir::{Expr, Result};
 
+pub(crate) use self::dynamic::OPERATORS as DATA_DEPENDENT;
 pub(crate) use self::shape::IDENTITY;
 pub(crate) use self::training::STATISTICS;
 use crate::frame::Value;

@@ -7,6 +7,7 @@ use super::Place;
 use crate::Model;
 use crate::body::{Body, Slot, Step};
 use crate::frame::{Frame, Value};
+use crate::ops::DATA_DEPENDENT;
 
 /// The nodes that a run needs, and how long their results live.
 pub(super) struct Outline {
@@ -38,7 +39,7 @@ impl Outline {
             let is_plain =
                 step.bodies().next().is_none() && !step.is_random() && !step.has_effect();
             // Were it to fail in a piece, the node that reads it would be evaluated eagerly too.
-            let needs_elements = step.is("Compress NonMaxSuppression NonZero Unique");
+            let needs_elements = DATA_DEPENDENT.iter().any(|operator| step.is(operator.name()));
             if is_plain
                 && !needs_elements
                 && step.reads().all(is_constant)

@@ -48,10 +48,7 @@ impl Inspect {
             };
         }
         let inputs = self.inputs.resolve(&model)?;
-        let whole = match Staged::new(&model).is_needed() {
-            true => None,
-            false => model.specialise_if_static(&inputs.given())?,
-        };
+        let whole = Staged::new(&model).whole_program(&model, &inputs.given())?;
         let program = whole.ok_or_else(|| model.locate(in_pieces()))?.program;
         let mut sections = Vec::new();
         if self.graph {

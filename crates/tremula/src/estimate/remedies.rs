@@ -14,7 +14,6 @@ const MOST_PARTS: usize = 64;
 
 /// Each change that helps, the best first. If none is enough, then also a combination.
 pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
-    let worthwhile = before.fullest_tile_bytes() / LEAST_SAVING;
     let mut found: Vec<(Change, Remedy)> = candidates(planner, before)
         .into_iter()
         .filter_map(|change| mildest(planner, before, change))
@@ -22,12 +21,16 @@ pub(super) fn find(planner: &mut Planner, before: &Estimate) -> Vec<Remedy> {
     found.sort_by_key(|(_, remedy)| remedy.fullest_tile_bytes);
     let (changes, mut remedies): (Vec<_>, Vec<_>) = found.into_iter().unzip();
     // One that saves nothing alone may yet help another: more IPUs need more rows in a stash.
-    remedies.retain(|remedy| remedy.saved_tile_bytes > worthwhile);
+    remedies.retain(|remedy| is_worthwhile(remedy, before));
     if let Some(best) = remedies.first().filter(|best| !best.fits) {
         let together = combine(planner, before, &changes, best.fullest_tile_bytes);
         remedies.splice(0..0, together);
     }
     remedies
+}
+
+fn is_worthwhile(remedy: &Remedy, before: &Estimate) -> bool {
+    remedy.saved_tile_bytes > before.fullest_tile_bytes() / LEAST_SAVING
 }
 
 /// `change` with its outcome. A batch is halved again and again, if the program then fits.
@@ -38,7 +41,7 @@ fn mildest(planner: &mut Planner, before: &Estimate, change: Change) -> Option<(
         Change::SmallerBatch(factor @ ..MOST_PARTS) => Change::SmallerBatch(2 * factor),
         _ => return Some((change, remedy)),
     };
-    let helps = remedy.saved_tile_bytes > before.fullest_tile_bytes() / LEAST_SAVING;
+    let helps = is_worthwhile(&remedy, before);
     let better = (helps && !remedy.fits).then(|| mildest(planner, before, further)).flatten();
     better.filter(|(_, better)| better.fits).or(Some((change, remedy)))
 }

@@ -1,6 +1,6 @@
 //! The reports of a loaded program, and the files that it keeps them in.
 
-use std::cell::OnceCell;
+use std::cell::{LazyCell, OnceCell};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -122,15 +122,16 @@ impl Loaded {
     }
 
     fn figures(&self) -> Result<Figures> {
-        let untimed = Recorder::before_running(&self.executable, self.local_replicas());
-        let recorder = self.records.timed_runs().unwrap_or(&untimed);
+        let untimed =
+            LazyCell::new(|| Recorder::before_running(&self.executable, self.local_replicas()));
+        let recorder = self.records.timed_runs().unwrap_or_else(|| &untimed);
         let name = self.records.folder.as_ref().and_then(|folder| folder.file_name());
         let title = name.map_or("a program".into(), |name| name.to_string_lossy());
         let inputs = self.plan().streams.iter().filter(|stream| !stream.to_host);
         let inputs = inputs.map(|stream| (&*stream.name, &stream.ty));
         let ipu = self.estimate()?.clone();
         let mut figures = Figures::new(&title, inputs, recorder, self.engine.context(), ipu);
-        figures.memory.leave_out_files(self.engine.site(), &self.state);
+        figures.memory.leave_out_files(self.engine.site(), self.plan(), &self.state);
         Ok(figures)
     }
 }

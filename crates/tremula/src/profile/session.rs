@@ -51,8 +51,7 @@ impl Session {
         options: &ProfileOptions,
     ) -> Result<Profile> {
         let plan = catch_panic(|| {
-            let whole = (!self.staged.is_needed()).then(|| self.model.specialise_if_static(given));
-            let whole = whole.transpose()?.flatten();
+            let whole = self.staged.whole_program(&self.model, given)?;
             let program = whole.ok_or_else(|| Error::input(IN_PIECES).hint(ONLY_RUNS))?.program;
             let program = convert_precision(program, self.options.precision)?;
             Ok(compile(program, &self.options.for_compiler(), self.engine.context().target)?.plan)

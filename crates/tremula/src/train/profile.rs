@@ -75,7 +75,8 @@ impl Trainer {
         let inputs = batch.0.iter().map(|(name, tensor)| (*name, tensor.ty()));
         let mut figures =
             Figures::new("a training step", inputs, recorder, self.engine.context(), ipu);
-        figures.memory.leave_out_files(self.engine.site(), &self.store.state);
+        let plan = &recorder.plans[0].plan;
+        figures.memory.leave_out_files(self.engine.site(), plan, &self.store.state);
         figures.memory.add_part("copies to undo a failed step", self.store.backup_bytes());
         figures.memory.compare_with(options, |excess| self.host_remedies(batch, excess));
         figures.into_profile()

@@ -30,12 +30,9 @@ impl Trainer {
         let size_under = |options: &Options| {
             let (plan, variables) = self.plan_under(options, batch)?;
             let whole = Footprint::of(&plan);
-            let filed = Footprint {
-                remote_buffers: whole.remote_buffers,
-                ..Footprint::off_chip(&variables)
-            };
             let has_files = options.scaling.offload_dir.is_some();
-            Ok(whole.peak(replicas) - if has_files { filed.peak(replicas) } else { 0 })
+            let filed = if has_files { whole.in_files(&variables).peak(replicas) } else { 0 };
+            Ok(whole.peak(replicas) - filed)
         };
         let mut candidates = self.candidates(batch)?;
         if options.scaling.memory_budget.is_none() {

@@ -28,8 +28,6 @@ pub(crate) struct HostRemedy {
 /// How many of the tensors that are held all along are named.
 const LARGEST_HELD: usize = 50;
 
-const REMOTE_BUFFERS: &str = "remote buffers";
-
 /// The bytes that one replica needs, by what they are for.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Footprint {
@@ -58,13 +56,14 @@ impl Footprint {
         }
     }
 
-    /// That of those `variables` which are off chip.
-    pub fn off_chip(variables: &[Variable]) -> Self {
+    /// The part of a plan's that lies in files, given a folder to offload into.
+    pub fn in_files(&self, variables: &[Variable]) -> Self {
         let off_chip = variables.iter().filter(|variable| variable.off_chip);
         let state = off_chip.clone().filter(|variable| is_optimizer_state(&variable.name));
         Self {
             variables: off_chip.map(|variable| variable.stored_type().bytes()).sum(),
             optimizer_state: state.map(|variable| variable.stored_type().bytes()).sum(),
+            remote_buffers: self.remote_buffers,
             ..Self::default()
         }
     }
@@ -79,7 +78,7 @@ impl Footprint {
         [
             ("variables", self.variables - self.optimizer_state),
             ("optimizer state", self.optimizer_state),
-            (REMOTE_BUFFERS, self.remote_buffers),
+            ("remote buffers", self.remote_buffers),
             ("inputs and outputs", self.inputs_and_outputs),
             ("temporaries", self.arena),
         ]
@@ -172,15 +171,14 @@ impl Memory {
         }
     }
 
-    /// Takes out of the peak what `site` keeps in files of the plan that runs on `state`.
-    pub fn leave_out_files(&mut self, site: &Site, state: &State) {
+    /// Takes out of the peak what `site` keeps in files of `plan`, which runs on `state`.
+    pub fn leave_out_files(&mut self, site: &Site, plan: &Plan, state: &State) {
         if site.offload_dir.is_none() {
             return;
         }
-        let filed = Footprint::off_chip(state.variables()).own_parts();
-        for ((name, bytes), (_, own)) in self.parts[1..].iter_mut().zip(filed) {
-            let filed = if *name == REMOTE_BUFFERS { *bytes } else { own * state.replicas().len() };
-            let filed = filed.min(*bytes);
+        let filed = Footprint::of(plan).in_files(state.variables()).own_parts();
+        for ((_, bytes), (_, own)) in self.parts[1..].iter_mut().zip(filed) {
+            let filed = (own * state.replicas().len()).min(*bytes);
             *bytes -= filed;
             self.in_files += filed;
         }
